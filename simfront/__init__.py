@@ -1,0 +1,39 @@
+"""What one LLM training iteration costs on a given cluster.
+
+The names in `__all__` are the public interface. Submodules are internal and may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from simfront.api import run
+    from simfront.cluster.model import Cluster
+    from simfront.diagnostics import Diagnostic, SimfrontError
+    from simfront.inputs import load_cluster
+    from simfront.report.result import Result
+    from simfront.workload.job import Job
+
+__version__ = "0.1.0"
+__all__ = ["Cluster", "Diagnostic", "Job", "Result", "SimfrontError", "load_cluster", "run"]
+
+# Loaded on first use, so that `simfront --help` does not pay for numba.
+_HOMES = {
+    "Cluster": "cluster.model",
+    "Diagnostic": "diagnostics",
+    "Job": "workload.job",
+    "Result": "report.result",
+    "SimfrontError": "diagnostics",
+    "load_cluster": "inputs",
+    "run": "api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'simfront' has no attribute {name!r}")
+    return getattr(import_module(f"simfront.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

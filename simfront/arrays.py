@@ -1,0 +1,46 @@
+"""Array types, and the index arithmetic for ragged arrays stored flat."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.signedinteger[Any]]
+Floats = NDArray[np.float64]
+Bools = NDArray[np.bool_]
+Records = NDArray[Any]
+
+
+def freeze(*arrays: NDArray[Any]) -> None:
+    """Make arrays read-only, so that the value which holds them cannot change."""
+    for array in arrays:
+        array.setflags(write=False)
+
+
+def offsets(lengths: Ints) -> Ints:
+    """Return where each row starts, and where the last one ends.
+
+    >>> offsets(np.array([2, 0, 3])).tolist()
+    [0, 2, 2, 5]
+    """
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+
+
+def owners(start: Ints) -> Ints:
+    """Return the row of each element.
+
+    >>> owners(np.array([0, 2, 2, 5])).tolist()
+    [0, 0, 2, 2, 2]
+    """
+    return np.repeat(np.arange(len(start) - 1), np.diff(start))
+
+
+def take_rows(start: Ints, rows: Ints) -> tuple[Ints, Ints]:
+    """Return the offsets of the chosen rows once packed together, and the indices of their elements.
+
+    >>> [part.tolist() for part in take_rows(np.array([0, 2, 2, 5]), np.array([2, 0]))]
+    [[0, 3, 5], [2, 3, 4, 0, 1]]
+    """
+    lengths = start[rows + 1] - start[rows]
+    packed = offsets(lengths)
+    return packed, np.repeat(start[rows] - packed[:-1], lengths) + np.arange(packed[-1])

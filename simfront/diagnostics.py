@@ -1,0 +1,179 @@
+"""Findings as data: what is wrong or was assumed, where, and what to do about it."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "note"]
+Scope = Literal["input", "simai"]
+
+_SEVERITIES = ("error", "warning", "note")
+_SPANS_SHOWN = 4
+_WORD_SHOWN = 60
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Diagnostic:
+    """One fault, or one assumption.
+
+    `scope` is "input" where it holds for any tool, and "simai" where it is about SimAI's behaviour.
+    `lines` count from 1 and list every line concerned.
+    """
+
+    code: str
+    severity: Severity
+    message: str
+    help: str = ""
+    scope: Scope = "input"
+    file: str | None = None
+    lines: tuple[int, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the diagnostic as it appears in JSON."""
+        return {
+            "code": self.code,
+            "severity": self.severity,
+            "scope": self.scope,
+            "file": self.file,
+            "lines": list(self.lines),
+            "message": self.message,
+            "help": self.help,
+        }
+
+    def __str__(self) -> str:
+        parts = [f"{self.severity}[{self.code}]: {self.message}"]
+        if self.file and self.lines:
+            parts.append(f"  --> {self.file}:{spans(self.lines)}")
+        elif self.file:
+            parts.append(f"  --> {self.file}")
+        if self.help:
+            parts.append(f"  help: {self.help}")
+        return "\n".join(printable(part) for part in parts)
+
+
+class SimfrontError(Exception):
+    """The input cannot be simulated. `diagnostics` holds every fault that was found."""
+
+    def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
+        self.diagnostics = tuple(diagnostics)
+        super().__init__(self.diagnostics)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.diagnostics))
+
+
+def refuse(code: str, message: str, help: str, file: str | None = None, lines: Iterable[int] = ()) -> SimfrontError:
+    """Return the exception for a single fault."""
+    fault = Diagnostic(code=code, severity="error", message=message, help=help, file=file, lines=tuple(lines))
+    return SimfrontError([fault])
+
+
+class Findings:
+    """Collects the diagnostics of one file. Those that say the same thing become one, with all their lines."""
+
+    def __init__(self, file: str | None = None) -> None:
+        self.file = file
+        self._lines: dict[tuple[Severity, str, str, str, Scope], list[int]] = {}
+
+    def add(
+        self, severity: Severity, code: str, message: str, help: str, lines: Iterable[int] = (), scope: Scope = "input"
+    ) -> None:
+        self._lines.setdefault((severity, code, message, help, scope), []).extend(lines)
+
+    def error(self, code: str, message: str, help: str, lines: Iterable[int] = ()) -> None:
+        self.add("error", code, message, help, lines)
+
+    def warning(self, code: str, message: str, help: str, lines: Iterable[int] = (), scope: Scope = "input") -> None:
+        self.add("warning", code, message, help, lines, scope)
+
+    def note(self, code: str, message: str, help: str = "", lines: Iterable[int] = (), scope: Scope = "input") -> None:
+        self.add("note", code, message, help, lines, scope)
+
+    def absorb(self, diagnostics: Iterable[Diagnostic], lines: Iterable[int] = ()) -> None:
+        """Take over diagnostics that were found elsewhere, and add `lines` to each."""
+        lines = tuple(lines)
+        for found in diagnostics:
+            self.add(found.severity, found.code, found.message, found.help, found.lines + lines, found.scope)
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    @property
+    def failed(self) -> bool:
+        return any(key[0] == "error" for key in self._lines)
+
+    def diagnostics(self) -> tuple[Diagnostic, ...]:
+        found = [
+            Diagnostic(
+                code=code,
+                severity=severity,
+                message=message,
+                help=help,
+                scope=scope,
+                file=self.file,
+                lines=tuple(sorted(set(lines))),
+            )
+            for (severity, code, message, help, scope), lines in self._lines.items()
+        ]
+        return tuple(sorted(found, key=lambda diagnostic: diagnostic.lines[:1]))
+
+    def stop_on_errors(self) -> None:
+        if self.failed:
+            raise SimfrontError(gravest_first(self.diagnostics()))
+
+
+def gravest_first(diagnostics: Iterable[Diagnostic]) -> tuple[Diagnostic, ...]:
+    """Sort by severity, and drop repeats."""
+    return tuple(sorted(dict.fromkeys(diagnostics), key=lambda found: _SEVERITIES.index(found.severity)))
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return the help for a name that is not among `choices`.
+
+    >>> suggest("ALL_REDUCE", ["ALLREDUCE", "NONE"])
+    'did you mean ALLREDUCE?'
+    >>> suggest("x", ["nccl", "ideal"])
+    'use one of: nccl, ideal'
+    """
+    spelling = {choice.lower(): choice for choice in choices}
+    near = difflib.get_close_matches(word[:_WORD_SHOWN].lower(), spelling, n=3)
+    if near:
+        return f"did you mean {' or '.join(spelling[name] for name in near)}?"
+    return f"use one of: {', '.join(spelling.values())}"
+
+
+def quote(word: str) -> str:
+    """Show a piece of the user's text inside a message, cut if it is long."""
+    return f"`{word}`" if len(word) <= _WORD_SHOWN else f"`{word[:_WORD_SHOWN]}...`"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a file's text cannot drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def plural(count: int, noun: str, nouns: str | None = None) -> str:
+    """Count things in words.
+
+    >>> plural(1, "row"), plural(1200, "row"), plural(2, "switch", "switches")
+    ('1 row', '1,200 rows', '2 switches')
+    """
+    return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Write ascending numbers briefly.
+
+    >>> spans([3, 4, 5, 9])
+    '3-5, 9'
+    """
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:_SPANS_SHOWN])
+    hidden = sum(last - first + 1 for first, last in runs[_SPANS_SHOWN:])
+    return f"{text} and {hidden:,} more" if hidden else text

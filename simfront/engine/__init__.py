@@ -1,0 +1,1 @@
+"""The timeline of an iteration, and the network under it."""

@@ -1,0 +1,1 @@
+"""Flows that share links. Nothing here knows about GPUs or collectives."""

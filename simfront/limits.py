@@ -1,0 +1,12 @@
+"""The largest inputs that simfront takes. Beyond them it refuses, instead of running out of memory."""
+
+FILE_BYTES = 2**30  # after decompression
+FILE_LINES = 21_000_000  # room for a blank line after every row
+ROWS = 10_000_000
+GPUS = 2**20
+SWITCHES = 4 * GPUS
+CABLES = 10_000_000
+PASSES = 20_000_000  # forward and backward passes of a generated job, over all stages
+HOPS = 2**25  # GPU pairs that one collective connects, over all its groups in a stage
+FLOW_LINKS = 30_000_000  # links crossed by the step-by-step flows of one collective, over all its groups in a stage
+NUMBER = 2**63  # any size in bytes or time in nanoseconds
