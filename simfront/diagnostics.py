@@ -128,6 +128,12 @@ def gravest_first(diagnostics: Iterable[Diagnostic]) -> tuple[Diagnostic, ...]:
     return tuple(sorted(dict.fromkeys(diagnostics), key=lambda found: _SEVERITIES.index(found.severity)))
 
 
+def close_to(word: str, choices: Iterable[str]) -> list[str]:
+    """Return the choices that a word may be a misspelling of, likeliest first."""
+    spelling = {choice.lower(): choice for choice in choices}
+    return [spelling[name] for name in difflib.get_close_matches(word[:_WORD_SHOWN].lower(), spelling)]
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return the help for a name that is not among `choices`.
 
@@ -136,11 +142,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     >>> suggest("x", ["nccl", "ideal"])
     'use one of: nccl, ideal'
     """
-    spelling = {choice.lower(): choice for choice in choices}
-    near = difflib.get_close_matches(word[:_WORD_SHOWN].lower(), spelling, n=3)
-    if near:
-        return f"did you mean {' or '.join(spelling[name] for name in near)}?"
-    return f"use one of: {', '.join(spelling.values())}"
+    choices = list(choices)
+    near = close_to(word, choices)
+    return f"did you mean {' or '.join(near)}?" if near else f"use one of: {', '.join(choices)}"
 
 
 def quote(word: str) -> str:

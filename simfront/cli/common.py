@@ -1,0 +1,112 @@
+"""What the commands share: the parser, the job flags, and output."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NoReturn, TypeAlias, TypeVar
+
+from simfront.diagnostics import close_to, printable, quote, refuse
+
+_Value = TypeVar("_Value")
+
+CLUSTER_HELP = "a SimAI topology file, a cluster TOML file, or FAMILY[GPUS][:key=value,...] such as hpn32"
+_JOB_FLAGS = {
+    "model": "a preset, such as gpt-7b or gpt-175b",
+    "gpus": "how many GPUs (default for run: the cluster's)",
+    "gpu": "the accelerator, such as A100 or H100 (default for run: the cluster's)",
+    "tp": "tensor-parallel ranks (default 1)",
+    "pp": "pipeline stages (default 1)",
+    "vpp": "interleaved chunks per stage (default 1, or the workload file's)",
+    "seq": "tokens in a sequence (default: the model's context length)",
+    "global_batch": "sequences in an iteration (default: a micro-batch per stage and DP rank)",
+    "micro_batch": "sequences in a micro-batch (default 1)",
+    "layers": "layers, in place of the preset's",
+    "hidden": "hidden size, in place of the preset's",
+    "heads": "attention heads, in place of the preset's",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports wrong usage as a diagnostic, with the nearest flags or commands."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        # Each command refuses its own unknown flags, so that the suggestions are among its flags.
+        options, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            self.error(f"unknown argument '{unknown[0].partition('=')[0]}'")
+        return options, unknown
+
+    def error(self, message: str) -> NoReturn:
+        names = [flag for action in self._actions for flag in action.option_strings or action.choices or ()]
+        wrong = re.search(r"(?:unknown argument|invalid choice:) '([^']*)'", message)
+        near = close_to(wrong[1], names) if wrong else []
+        raise refuse("usage", message, f"did you mean {' or '.join(near)}?" if near else f"see `{self.prog} --help`")
+
+
+Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
+
+
+def add_command(
+    commands: Commands, name: str, summary: str, examples: Iterable[str], action: Callable[[argparse.Namespace], None]
+) -> Parser:
+    epilog = "examples:\n" + "\n".join(f"  {example}" for example in examples)
+    parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=epilog)
+    parser.add_argument("--json", action="store_true", help="print one JSON document in place of the summary")
+    parser.set_defaults(action=action)
+    return parser
+
+
+class Once(argparse.Action):
+    """Refuses a second value, which would otherwise replace the first without a word."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, options: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        if getattr(options, self.dest) is not None:
+            parser.error(f"{flag} is given twice")
+        setattr(options, self.dest, value)
+
+
+def add_job_flags(parser: Parser, title: str) -> None:
+    group = parser.add_argument_group(title)
+    for name, summary in _JOB_FLAGS.items():
+        is_name = name in ("model", "gpu")
+        flag = f"--{name.replace('_', '-')}"
+        group.add_argument(flag, type=str if is_name else int, metavar="NAME" if is_name else "N", help=summary)
+
+
+def job_flags(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in _JOB_FLAGS if (value := getattr(options, name)) is not None}
+
+
+def quantity(flag: str, text: str | None, parse: Callable[[str], _Value]) -> _Value | None:
+    try:
+        return None if text is None else parse(text)
+    except ValueError as error:
+        raise refuse("bad-value", f"{flag} is {quote(str(text))}", str(error)) from None
+
+
+def print_json(document: dict[str, Any]) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def show(document: dict[str, Any], view: str, *, as_json: bool) -> None:
+    """Print a document as JSON, or through the function `view` of the terminal module, which is slow to import."""
+    if as_json:
+        print_json(document)
+    else:
+        from simfront.report import terminal
+
+        getattr(terminal, view)(document)
+
+
+def say_written(paths: list[Path]) -> None:
+    if paths:
+        sys.stdout.flush()
+        print(printable(f"simfront: wrote {', '.join(map(str, paths))}"), file=sys.stderr)

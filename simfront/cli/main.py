@@ -1,0 +1,68 @@
+"""The `simfront` command. Exit status: 0 success, 1 bad input, 2 wrong usage."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from simfront import __version__
+from simfront.cli import generate, run, topo
+from simfront.cli.common import Parser, print_json
+from simfront.diagnostics import SimfrontError, plural, refuse
+
+_ERRORS_SHOWN = 25
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    # SimAI's command line has no subcommand.
+    if arguments and arguments[0][:2] in ("-w", "-n", "-c", "-t"):
+        arguments.insert(0, "run")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            options = _parser().parse_args(arguments)
+            options.action(options)
+            status = 0
+        except SimfrontError as error:
+            status = _fail(error, as_json="--json" in arguments)
+        except MemoryError:
+            remedy = "use fewer GPUs or rows, and leave out --flows and --exact"
+            status = _fail(refuse("out-of-memory", "ran out of memory", remedy), as_json="--json" in arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("simfront: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        return _BROKEN_PIPE
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="simfront",
+        description="What one LLM training iteration costs on a given cluster.",
+        epilog="example:\n  simfront run -w gpt7b.txt -n hpn32",
+    )
+    parser.add_argument("--version", action="version", version=f"simfront {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (run, generate, topo):
+        command.add_to(commands)
+    return parser
+
+
+def _fail(error: SimfrontError, *, as_json: bool) -> int:
+    errors = [found for found in error.diagnostics if found.severity == "error"]
+    # A warning may explain an error, such as a misspelt key; notes are about a result, and there is none.
+    shown = [found for found in error.diagnostics if found.severity != "note"]
+    for found in shown[:_ERRORS_SHOWN]:
+        print(found, file=sys.stderr)
+    if len(shown) > _ERRORS_SHOWN:
+        print(f"... {plural(len(errors), 'error')} in all; --json lists every one", file=sys.stderr)
+    if as_json:
+        print_json({"ok": False, "diagnostics": [found.to_dict() for found in error.diagnostics]})
+    return 2 if errors[0].code == "usage" else 1

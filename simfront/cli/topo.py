@@ -1,0 +1,53 @@
+"""`simfront topo list`, `show` and `export`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from simfront.cli.common import CLUSTER_HELP, Commands, add_command, print_json, say_written, show
+
+
+def add_to(commands: Commands) -> None:
+    summary = "list, show and export clusters"
+    topo = commands.add_parser("topo", help=summary, epilog="example:\n  simfront topo show hpn-dual2048")
+    actions = topo.add_subparsers(required=True, metavar="ACTION")
+    add_command(actions, "list", "list the cluster families", ["simfront topo list"], _list)
+    parser = add_command(actions, "show", "describe a cluster", ["simfront topo show hpn-dual2048"], _show)
+    parser.add_argument("cluster", help=CLUSTER_HELP)
+    examples = ["simfront topo export hpn32 -o hpn32.topo"]
+    parser = add_command(actions, "export", "write a cluster as a SimAI topology file", examples, _export)
+    parser.add_argument("cluster", help=CLUSTER_HELP)
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write")
+
+
+def _list(options: argparse.Namespace) -> None:
+    from simfront.cluster.spec import READERS
+    from simfront.inputs import families, family
+
+    found = {name: family(name) for name in families()}
+    entries = [
+        {"name": name, "description": description, "gpu": settings["gpu"], "nic_bytes_per_s": settings["nic"]}
+        for name, (_, _, description, settings) in found.items()
+    ]
+    show({"schema": 1, "families": entries, "keys": list(READERS)}, "show_families", as_json=options.json)
+
+
+def _show(options: argparse.Namespace) -> None:
+    from simfront import load_cluster
+
+    show(load_cluster(options.cluster).to_dict(), "show_cluster", as_json=options.json)
+
+
+def _export(options: argparse.Namespace) -> None:
+    from simfront import load_cluster
+    from simfront.formats.simai_topology import export_losses, write_topology
+    from simfront.report.files import write_files
+
+    cluster = load_cluster(options.cluster)
+    diagnostics = cluster.diagnostics + export_losses(cluster)
+    written = write_files(options.output.parent, {options.output.name: write_topology(cluster)})
+    if options.json:
+        print_json(cluster.to_dict() | {"diagnostics": [found.to_dict() for found in diagnostics]})
+    for found in diagnostics:
+        print(found, file=sys.stderr)
+    say_written(written)

@@ -1,0 +1,1 @@
+"""Where it runs: accelerators, switches, cables and routes."""

@@ -1,0 +1,129 @@
+"""Routes between GPUs: the Python face of the path kernels."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from simfront.arrays import Bools, Floats, Ints, Records
+from simfront.cluster import paths
+from simfront.cluster.model import Cluster, Graph
+from simfront.diagnostics import SimfrontError, plural, refuse, spans
+
+FIRST_PORT = 10000  # where SimAI starts counting source ports
+_DEPTH_TABLE_ENTRIES = 2**26
+_SEED_STRIDE = 0x9E3779B1  # seed 0 is SimAI's own hash
+
+
+class Loads(NamedTuple):
+    """Bundle b puts `load[i]` on `link[i]`, for i in `range(start[b], start[b + 1])`. A load of 1 is one whole leg."""
+
+    start: Ints
+    link: Ints
+    load: Floats
+
+
+def make_legs(source: Ints, target: Ints, port: Ints | int = FIRST_PORT, way_out: Ints | int = -1) -> Records:
+    legs = np.zeros(len(source), paths.LEG)
+    legs["source"], legs["target"], legs["port"], legs["way_out"] = source, target, port, way_out
+    return legs
+
+
+class Router:
+    """Shortest paths in a cluster, over all its cables or only the `usable` ones."""
+
+    def __init__(self, cluster: Cluster, seed: int = 0, usable: Bools | None = None) -> None:
+        self.cluster = cluster
+        self.forked = False  # whether a hash has chosen between paths
+        self._seed = seed * _SEED_STRIDE % 2**32
+        self._map = _draw_map(cluster.graph, usable)
+
+    def route(self, legs: Records, first_leg: Ints, mode: int) -> Loads:
+        """Route bundles of legs, and fill in each leg's length and latency. Every leg must have a path."""
+        loads = self._call(legs, first_leg, mode)
+        if (lost := legs[legs["length"] == paths.NO_PATH]).size:
+            raise self.no_path(int(lost[0]["source"]), int(lost[0]["target"]))
+        if mode in (paths.HASH, paths.HASH_NETWORK):
+            self.forked |= bool((legs["forks"] & ~legs["on_nvlink"]).any())
+        return loads
+
+    def measure(self, source: Ints, target: Ints) -> Records:
+        """Return legs with only their `length` and `on_nvlink` filled in."""
+        legs = make_legs(source, target)
+        self._call(legs, np.array([0, len(legs)]), paths.MEASURE)
+        return legs
+
+    def no_path(self, source: int, target: int) -> SimfrontError:
+        """Explain why two GPUs cannot reach each other."""
+        import networkx as nx
+
+        graph = self.cluster.graph
+        whole: nx.Graph[int] = nx.Graph(graph.ends.tolist())
+        whole.add_nodes_from((source, target))
+        islands = (nx.node_connected_component(whole, gpu) for gpu in (source, target))
+        smaller = min((sorted(node for node in island if node < graph.gpus) for island in islands), key=len)
+        if source in smaller and target in smaller:
+            cause = "every way between them passes through another GPU, and GPUs do not forward"
+        else:
+            cause = f"{plural(len(smaller), 'GPU')} ({spans(smaller)}) cut off from the rest"
+        message = f"there is no path from GPU {source} to GPU {target}: {cause}"
+        lines = [self.cluster.line] if self.cluster.line else []
+        return refuse("no-path", message, "add links that join them through switches", self.cluster.file, lines)
+
+    def _call(self, legs: Records, first_leg: Ints, mode: int) -> Loads:
+        bundles = len(first_leg) - 1
+        first_leg = np.ascontiguousarray(first_leg, np.int64)
+        start = np.zeros(bundles + 1, np.int64)
+        room = 0 if mode == paths.MEASURE else min(4 * len(legs), bundles * len(self._map.load))
+        link, load = np.empty(room, np.int32), np.empty(room)
+        is_nvlink, done = self.cluster.graph.link_is_nvlink, 0
+        while True:
+            done = paths.route(self._map, is_nvlink, legs, first_leg, mode, self._seed, done, start, link, load)
+            if done == bundles:
+                return Loads(start, link[: start[-1]], load[: start[-1]])
+            room = 2 * room + len(self._map.load)
+            link, load = np.resize(link, room), np.resize(load, room)
+
+
+def _draw_map(graph: Graph, usable: Bools | None) -> paths.Map:
+    links = np.arange(2 * len(graph.ends)) if usable is None else np.flatnonzero(np.repeat(usable, 2))
+    key = graph.link_source[links].astype(np.int64) * graph.nodes + graph.link_target[links]
+    order = np.argsort(key, kind="stable")
+    links, key = links[order], key[order]
+    exits = np.zeros(len(links), paths.EXIT)
+    exits["source"], exits["target"] = np.divmod(key, graph.nodes)
+    exits["link"], exits["rate"], exits["latency"] = links, graph.link_rate[links], graph.latency_s[links // 2]
+
+    nodes = np.zeros(graph.nodes, paths.NODE)
+    base = np.arange(graph.nodes) * graph.nodes
+    for field, target in (("first", 0), ("switches", graph.gpus), ("end", graph.nodes)):
+        nodes[field] = np.searchsorted(key, base + target)
+    in_fabric = nodes["end"] > nodes["switches"]
+    in_fabric[: graph.gpus] = False
+    nodes["column"] = np.where(in_fabric, np.cumsum(in_fabric) - 1, -1)
+    nodes["nvswitch"], nodes["beside"] = graph.is_nvswitch, -1
+    family = _families(exits[(exits["source"] < graph.gpus) & in_fabric[exits["target"]]], graph)
+    nodes["family"][: graph.gpus] = family
+
+    columns = max(int(in_fabric.sum()), 1)
+    rows = max(min(int(family.max()) + 1, _DEPTH_TABLE_ENTRIES // columns), 1)
+    return paths.Map(
+        nodes=nodes,
+        exits=exits,
+        depths=np.zeros((rows, columns), np.int32),
+        families=np.full(rows, -1),
+        queue=np.zeros(graph.nodes, np.int64),
+        options=np.zeros(len(exits), np.int64),
+        load=np.zeros(2 * len(graph.ends)),
+        touched=np.zeros(2 * len(graph.ends), np.int64),
+    )
+
+
+def _families(plugs: Records, graph: Graph) -> Ints:
+    """Number the GPUs so that two match exactly when `plugs`, sorted by GPU, lead them to the same switches."""
+    family: Ints = np.zeros(graph.gpus, np.int64)
+    position = np.arange(len(plugs)) - np.searchsorted(plugs["source"], plugs["source"])
+    for nth in range(int(position.max(initial=-1)) + 1):
+        switch = np.zeros(graph.gpus, np.int64)
+        switch[plugs["source"][position == nth]] = plugs["target"][position == nth]
+        family = np.unique(family * graph.nodes + switch, return_inverse=True)[1]
+    return family

@@ -1,0 +1,1 @@
+"""Profiles: a collective goes in, and flows over links come out."""

@@ -1,0 +1,141 @@
+"""Who sends to whom in each algorithm, before any routing."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from simfront import limits
+from simfront.arrays import Floats, Ints, offsets
+from simfront.diagnostics import refuse
+from simfront.workload.rows import Op
+
+# Given how many members each host has, in order: the members' positions along each channel, one row a channel.
+RingOrder = Callable[[Ints], Ints]
+
+
+class Pattern(NamedTuple):
+    """Channels of equally many hops. Each hop sends once a step; in a ring, what the hop before it has brought."""
+
+    algorithm: str
+    steps: int
+    source: Ints  # [channel, hop]
+    target: Ints
+    group: Ints  # per channel
+    number: Ints  # per channel: its place among the channels of its group
+    share: Floats  # per channel: what each hop carries over all steps, per byte of the buffer
+    weight: Floats  # per channel: how many like connections it stands for
+
+    def repeated(self, times: Ints) -> "Pattern":
+        """Split each channel's traffic among `times[channel]` copies of it."""
+        channel = np.repeat(np.arange(len(times)), times)
+        copy = np.arange(len(channel)) - offsets(times)[channel]
+        return self._replace(
+            source=self.source[channel],
+            target=self.target[channel],
+            group=self.group[channel],
+            number=(self.number * times)[channel] + copy,
+            share=(self.share / times)[channel],
+            weight=self.weight[channel],
+        )
+
+
+def rail_aligned(counts: Ints) -> Ints:
+    """A channel per NIC, which enters each host on the rail by which it left the one before.
+
+    It must leave by another GPU than it came in by, so it alternates between two rails; a third closes a ring of an
+    odd number of hosts.
+
+    >>> rail_aligned(np.array([3, 3])).tolist()
+    [[1, 2, 0, 3, 5, 4], [2, 0, 1, 4, 3, 5], [0, 1, 2, 5, 4, 3]]
+    """
+    if len(counts) == 1:
+        return np.arange(counts[0])[None, :]
+    leave = np.arange(len(counts)) % 2
+    leave[-1] = 2 if len(counts) % 2 else 1
+    enter = np.roll(leave, 1)
+    first, size, place = _places(counts)
+    enter, span = np.repeat(enter, counts), np.repeat((leave - enter) % counts, counts)
+    span = np.where(span == 0, size - 1, span)
+    # Go round from the entry, but keep the exit for last.
+    ahead = np.where(place == size - 1, span, place + (place >= span))
+    order: Ints = first + (np.arange(counts.min())[:, None] + enter + ahead) % size
+    return order
+
+
+def rotated(counts: Ints) -> Ints:
+    """SimAI's rings: channel k visits each host's members from the k-th on, so every network hop changes rail.
+
+    >>> rotated(np.array([2, 2])).tolist()
+    [[0, 1, 2, 3], [1, 0, 3, 2]]
+    """
+    first, size, place = _places(counts)
+    order: Ints = first + (np.arange(counts.min())[:, None] + place) % size
+    return order
+
+
+def _places(counts: Ints) -> tuple[Ints, Ints, Ints]:
+    """For each member: its host's first member, its host's member count, and its place among them."""
+    first = np.repeat(offsets(counts)[:-1], counts)
+    return first, np.repeat(counts, counts), np.arange(len(first)) - first
+
+
+def pattern(op: Op, members: Ints, gpus_per_host: int, ring_order: RingOrder) -> Pattern:
+    groups, ranks = members.shape
+    hops = ranks - 1 if op is Op.ALLTOALL else min(ranks, gpus_per_host)
+    if groups * ranks * hops > limits.HOPS:
+        message = f"{op} in groups of {ranks:,} connects over {limits.HOPS:,} pairs of GPUs, which is the limit"
+        raise refuse("too-large", message, "use smaller groups or fewer GPUs")
+    if op is Op.SENDRECV:
+        return _direct(members[:, :1], members[:, 1:], 1.0)
+    if op is Op.ALLTOALL:
+        receiver, sender = np.nonzero(~np.eye(ranks, dtype=bool))
+        return _direct(members[:, sender], members[:, receiver], 1 / ranks)
+    return _rings(op, members, gpus_per_host, ring_order)
+
+
+def _direct(source: Ints, target: Ints, share: float) -> Pattern:
+    count = len(source)
+    number, weight = np.zeros(count, np.int64), np.ones(count)
+    return Pattern("direct", 1, source, target, np.arange(count), number, np.full(count, share), weight)
+
+
+def _rings(op: Op, members: Ints, gpus_per_host: int, ring_order: RingOrder) -> Pattern:
+    ranks = members.shape[1]
+    alike: dict[bytes, list[int]] = {}
+    new_host = np.diff(members // gpus_per_host, axis=1, prepend=-1) != 0
+    for index, row in enumerate(new_host):
+        alike.setdefault(row.tobytes(), []).append(index)
+    parts = []
+    for groups in alike.values():
+        counts = np.diff(np.flatnonzero(new_host[groups[0]]), append=ranks)
+        order = ring_order(counts)
+        if op is Op.BROADCAST:  # Start each channel at the root.
+            order = np.take_along_axis(order, (order.argmin(axis=1)[:, None] + np.arange(ranks)) % ranks, axis=1)
+        channels, total = len(order), len(order) * len(groups)
+        parts.append(
+            (
+                members[groups][:, order].reshape(total, ranks),
+                np.repeat(groups, channels),
+                np.arange(total) % channels,
+                np.full(total, op.bus_factor(ranks) / channels),
+                np.full(total, counts.min() / channels),
+            )
+        )
+    ring, *rest = map(np.concatenate, zip(*parts, strict=True))
+    if op is Op.BROADCAST:
+        return Pattern("ring", 1, ring[:, :-1], ring[:, 1:], *rest)
+    return Pattern("ring", (2 if op is Op.ALLREDUCE else 1) * (ranks - 1), ring, np.roll(ring, -1, axis=1), *rest)
+
+
+def chain_sums(cost: Floats, steps: int) -> Floats:
+    """Return, per channel and first hop, the cost of the `steps` hops that a chunk crosses from there round the ring.
+
+    >>> chain_sums(np.array([[1.0, 10.0, 100.0]]), 4).tolist()
+    [[112.0, 121.0, 211.0]]
+    """
+    hops = cost.shape[1]
+    laps, rest = divmod(steps, hops)
+    running = np.cumsum(np.concatenate([np.zeros((len(cost), 1)), cost, cost[:, :rest]], axis=1), axis=1)
+    sums: Floats = laps * running[:, [hops]] + running[:, rest : rest + hops] - running[:, :hops]
+    return sums

@@ -1,0 +1,106 @@
+"""What a profile hands to the engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from simfront.arrays import Floats, Ints, owners, take_rows
+from simfront.cluster.model import Cluster
+from simfront.cluster.routing import Loads
+from simfront.diagnostics import Findings
+from simfront.workload.layout import Group
+from simfront.workload.rows import Op
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Flows:
+    """The flows of one collective in all its groups, whatever its size.
+
+    In the model a flow is a whole ring channel, or a group's all-to-all. Its hops advance together, so it has one rate,
+    and its load on a link is the number of its hops that cross there. Step by step, a flow is one hop in one step.
+    """
+
+    loads: Loads
+    group: Ints  # per flow: the group that it belongs to
+    share: Floats  # per flow: the payload of each of its hops, per byte of the buffer
+    weight: Floats
+    order: Ints | None = None  # rows (a, b): flow b waits for flow a
+
+    def link_bytes(self, size_bytes: float, links: int) -> Floats:
+        """Return the payload that crosses each link."""
+        payload = self.loads.load * self.share[owners(self.loads.start)] * size_bytes
+        return np.bincount(self.loads.link, payload, links).astype(np.float64, copy=False)
+
+    def of_groups(self, groups: Ints) -> tuple["Flows", Ints]:
+        """Return the flows of some groups, and their numbers here."""
+        by_group, first = self._by_group
+        if len(groups) == len(first) - 1:
+            return self, np.arange(len(self.group))
+        kept = np.sort(by_group[take_rows(first, groups)[1]])
+        start, entries = take_rows(self.loads.start, kept)
+        order = None if self.order is None else np.searchsorted(kept, self.order[np.isin(self.order[:, 0], kept)])
+        loads = Loads(start, self.loads.link[entries], self.loads.load[entries])
+        part = Flows(loads=loads, group=self.group[kept], share=self.share[kept], weight=self.weight[kept], order=order)
+        return part, kept
+
+    @cached_property
+    def _by_group(self) -> tuple[Ints, Ints]:
+        order = np.argsort(self.group, kind="stable")
+        return order, np.searchsorted(self.group[order], np.arange(self.group.max() + 2))
+
+
+class Traffic(NamedTuple):
+    """One way to run a collective of a given size. Each array has an entry per flow."""
+
+    algorithm: str
+    wire_bytes: Floats  # per hop, with headers and flags
+    delay_s: Floats  # between being ready and moving
+    shortest_s: float = 0.0  # no flow moves for less time than this, however free its links are
+
+
+class Plan(Protocol):
+    """A collective routed on given groups."""
+
+    @property
+    def latency_s(self) -> float:
+        """Its time as the size goes to zero."""
+
+    @property
+    def flows(self) -> Flows: ...
+
+    def options(self, size_bytes: int) -> Sequence[Traffic]:
+        """The ways to run it, of which the fastest on an empty network is used."""
+
+
+class Request(NamedTuple):
+    op: Op
+    group: Group
+    members: Ints  # a row of GPUs per group; for a transfer, a sender and a receiver
+    calls: int  # in an iteration
+
+
+class Planner(Protocol):
+    """A profile at work on one cluster."""
+
+    @property
+    def capacity(self) -> Floats:
+        """Bytes per second that each link can carry."""
+
+    def plan(self, request: Request) -> Plan: ...
+
+    def report(self) -> None:
+        """Add what was assumed in the plans so far to the findings."""
+
+
+class Profile(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def newest_first(self) -> bool:
+        """Whether the background stream takes the last collective that was issued, not the first."""
+
+    def planner(self, cluster: Cluster, findings: Findings, *, seed: int, stepwise: bool) -> Planner: ...

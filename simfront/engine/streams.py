@@ -1,0 +1,106 @@
+"""Where lanes meet: in collectives, on the background stream, and over pipeline transfers."""
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import partial
+
+import simpy
+
+from simfront.engine.clock import Clock
+from simfront.engine.sites import Site
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One call of a collective, or one transfer."""
+
+    site: Site
+    done: simpy.Event
+    absent: int  # lanes that have not reached it yet
+    started_s: float | None = None
+    ended_s: float = 0.0
+
+
+class Streams:
+    """A collective starts once every lane in it has called it and, in the background, has no other running."""
+
+    def __init__(self, clock: Clock, *, newest_first: bool) -> None:
+        self._clock, self._newest_first = clock, newest_first
+        self._turns: Counter[tuple[Site, int]] = Counter()
+        self._open: dict[tuple[Site, int], Call] = {}
+        self._running: dict[int, Call] = {}
+        self.queued: defaultdict[int, OrderedDict[Call, None]] = defaultdict(OrderedDict)  # by lane; running ones too
+
+    def call(self, site: Site, lane: int) -> Call:
+        key = site, self._turns[site, lane]
+        self._turns[site, lane] += 1
+        call = self._open.pop(key, None) or Call(site, self._clock.env.event(), len(site.lanes))
+        call.absent -= 1
+        if call.absent:
+            self._open[key] = call
+        if not site.collective.blocking:
+            self.queued[lane][call] = None
+            self._serve(lane)
+        elif not call.absent:
+            self._start(call)
+        return call
+
+    def ahead(self, lane: int) -> Call:
+        """Return the background call that a lane with a non-empty queue is waiting for."""
+        return self._running.get(lane) or next(iter(self.queued[lane]))
+
+    def _serve(self, lane: int) -> None:
+        if lane in self._running:
+            return
+        for call in reversed(self.queued[lane]) if self._newest_first else self.queued[lane]:
+            if not call.absent and all(self._is_free_for(other, call) for other in call.site.lanes):
+                self._running |= dict.fromkeys(call.site.lanes, call)
+                self._start(call)
+                return
+            if not self._newest_first:
+                return
+
+    def _is_free_for(self, lane: int, call: Call) -> bool:
+        return lane not in self._running and (self._newest_first or self.ahead(lane) is call)
+
+    def _start(self, call: Call) -> None:
+        call.started_s = self._clock.env.now
+        self._clock.start(call.site, partial(self._end, call))
+
+    def _end(self, call: Call) -> None:
+        call.ended_s = self._clock.env.now
+        call.done.succeed()
+        if not call.site.collective.blocking:
+            for lane in call.site.lanes:
+                del self._running[lane], self.queued[lane][call]
+            for lane in call.site.lanes:
+                self._serve(lane)
+
+
+class Transfers:
+    """Sends between stages. The sender goes on at once; sends from one lane to another go out one after another."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._outbox: defaultdict[Site, deque[Call]] = defaultdict(deque)
+        self._unmatched: dict[tuple[Site, Hashable], Call] = {}
+
+    def send(self, site: Site, tag: Hashable) -> None:
+        call = self.match(site, tag)
+        call.started_s = self._clock.env.now
+        self._outbox[site].append(call)
+        if len(self._outbox[site]) == 1:
+            self._clock.start(site, partial(self._arrive, site))
+
+    def match(self, site: Site, tag: Hashable) -> Call:
+        """Return the transfer with this tag, to whichever of its two ends comes for it."""
+        call = self._unmatched.pop((site, tag), None)
+        if call is None:
+            call = self._unmatched[site, tag] = Call(site, self._clock.env.event(), 0)
+        return call
+
+    def _arrive(self, site: Site) -> None:
+        self._outbox[site].popleft().done.succeed()
+        if self._outbox[site]:
+            self._clock.start(site, partial(self._arrive, site))

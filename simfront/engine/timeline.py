@@ -1,0 +1,173 @@
+"""The timeline: one SimPy process per lane, which computes, calls collectives and waits."""
+
+from collections import defaultdict
+from collections.abc import Generator, Iterable
+from typing import NamedTuple
+
+import numpy as np
+import simpy
+
+from simfront.arrays import Ints
+from simfront.diagnostics import plural, quote, refuse
+from simfront.engine.clock import Clock
+from simfront.engine.sites import Site, Sites
+from simfront.engine.streams import Call, Streams, Transfers
+from simfront.progress import Progress
+from simfront.workload.program import NO_CALL, Block, Program
+from simfront.workload.rows import Op
+from simfront.workload.schedule import Pass
+
+Process = Generator[simpy.Event, object, None]
+BUBBLE = "bubble"
+_CELLS_AT_ONCE = 2**16  # of a long block, to bound the memory of its steps
+
+
+class _Steps(NamedTuple):
+    calls: list[tuple[float, int, int]]  # the compute that leads up to a call, the call, and its cell
+    last_s: float  # compute after the last call
+
+
+class Lane:
+    """Runs one lane. Work that nothing else can affect is added up, and SimPy hears of it in one timeout.
+
+    What is known beforehand is not recorded: compute, and each blocking collective's time alone. Waiting beyond that
+    goes into `waited_s` by cause and into `late_s` by cell.
+    """
+
+    def __init__(self, timeline: "Timeline", number: int, stage: int, ranks: int) -> None:
+        self.number, self.stage, self.ranks = number, stage, ranks
+        self.end_s: float | None = None
+        self.waited_s: defaultdict[str, float] = defaultdict(float)
+        self.late_s: defaultdict[int, float] = defaultdict(float)
+        self.issued: dict[Call, tuple[int, float]] = {}  # background calls, with their cell and when they were made
+        self.awaited: Site | None = None
+        self._timeline, self._env = timeline, timeline.clock.env
+        self._sites = timeline.sites.calls[number]
+        self._ahead_s = 0.0  # how far this lane is ahead of SimPy's clock
+
+    def run(self) -> Process:
+        timeline, schedule = self._timeline, self._timeline.program.schedule
+        stage = timeline.program.stages[self.stage]
+        yield from self._block(stage.before)
+        for step in schedule.passes(self.stage):
+            if schedule.source(self.stage, step) is not None:
+                yield from self._receive(step)
+            yield from self._block(stage.block(step))
+            if (target := schedule.target(self.stage, step)) is not None:
+                yield self._catch_up()
+                wraps = (target > self.stage) == step.backward
+                tag = step.chunk + wraps * (-1 if step.backward else 1), step.micro_batch
+                for site in timeline.sites.sends[self.number][step.backward]:
+                    timeline.transfers.send(site, tag)
+        yield from self._block(stage.after)
+        yield self._catch_up()
+        while timeline.streams.queued[self.number]:
+            call, since_s = timeline.streams.ahead(self.number), self._env.now
+            yield from self._wait(call)
+            self.late_s[self.issued[call][0]] += self._env.now - since_s
+        self.end_s = self._env.now
+
+    def _block(self, block: Block) -> Process:
+        sites, background = self._sites, self._timeline.streams.queued[self.number]
+        for calls, last_s in self._timeline.steps(block):
+            for compute_s, number, cell in calls:
+                site = sites[number]
+                if site.private and not (site.meets_background and background):
+                    self._ahead_s += compute_s + site.alone_s
+                    continue
+                self._ahead_s += compute_s
+                yield self._catch_up()
+                call, since_s = self._timeline.streams.call(site, self.number), self._env.now
+                if site.collective.blocking:
+                    yield from self._wait(call)
+                    self.waited_s[site.collective.group.cause] -= site.alone_s
+                    self.late_s[cell] += self._env.now - since_s - site.alone_s
+                else:
+                    self.issued[call] = cell, since_s
+            self._ahead_s += last_s
+
+    def _receive(self, step: Pass) -> Process:
+        if self._ahead_s:
+            yield self._catch_up()
+        for site in self._timeline.receives[self.number, step.backward]:
+            call = self._timeline.transfers.match(site, (step.chunk, step.micro_batch))
+            if not call.done.triggered:
+                yield from self._wait(call)
+
+    def _wait(self, call: Call) -> Process:
+        """Waiting for another stage to get there is bubble. The rest is the communication's."""
+        since_s, group = self._env.now, call.site.collective.group
+        self.awaited = call.site
+        yield call.done
+        assert call.started_s is not None
+        idle_s = max(call.started_s - since_s, 0.0) if group.spans_stages else 0.0
+        self.waited_s[BUBBLE] += idle_s
+        self.waited_s[group.cause] += self._env.now - since_s - idle_s
+
+    def _catch_up(self) -> simpy.Event:
+        ahead_s, self._ahead_s = self._ahead_s, 0.0
+        return self._env.timeout(ahead_s)
+
+
+class Timeline:
+    def __init__(self, program: Program, sites: Sites, lane_of: Ints, *, newest_first: bool) -> None:
+        self.program, self.sites = program, sites
+        self.clock = Clock(sites.network)
+        self.streams = Streams(self.clock, newest_first=newest_first)
+        self.transfers = Transfers(self.clock)
+        self.receives: defaultdict[tuple[int, bool], list[Site]] = defaultdict(list)
+        for directions in sites.sends.values():
+            for backward, outgoing in zip((False, True), directions, strict=True):
+                for site in outgoing:
+                    self.receives[site.lanes[1], backward].append(site)
+        _, first_ranks, sizes = np.unique(lane_of, return_index=True, return_counts=True)
+        stages = first_ranks // (len(lane_of) // program.layout.pp)
+        self.lanes = [Lane(self, number, int(stage), int(sizes[number])) for number, stage in enumerate(stages)]
+        self._steps: dict[int, list[_Steps]] = {}
+
+    def run(self, progress: Progress) -> float:
+        """Return when the last lane finishes, or raise SimfrontError naming what never does."""
+        env = self.clock.env
+        for lane in self.lanes:
+            env.process(lane.run())
+        table, runs = self.program.table, self.program.cell_runs(0)
+        blocking_s = sum(site.count * site.alone_s for site in self.sites.calls[0].values() if site.collective.blocking)
+        work_s = float(runs @ table.compute_s) + blocking_s
+        first = self.lanes[0]
+        self.clock.run(
+            lambda: progress.update("simulating", min((env.now - sum(first.waited_s.values())) / (work_s or 1), 1))
+        )
+        if stuck := [lane for lane in self.lanes if lane.end_s is None]:
+            raise self._stuck(stuck)
+        return max(lane.end_s or 0.0 for lane in self.lanes)
+
+    def steps(self, block: Block) -> Iterable[_Steps]:
+        if len(block) > _CELLS_AT_ONCE:
+            return (self._split(block[at : at + _CELLS_AT_ONCE]) for at in range(0, len(block), _CELLS_AT_ONCE))
+        if id(block) not in self._steps:
+            self._steps[id(block)] = [self._split(block)]
+        return self._steps[id(block)]
+
+    def _split(self, cells: Block) -> _Steps:
+        call = self.program.table.call[cells]
+        calling = np.flatnonzero(call != NO_CALL)
+        compute_s = np.add.reduceat(
+            np.append(self.program.table.compute_s[cells], 0), np.append(0, calling + 1)
+        ).tolist()
+        return _Steps(
+            list(zip(compute_s, call[calling].tolist(), cells[calling].tolist(), strict=False)), compute_s[-1]
+        )
+
+    def _stuck(self, lanes: list[Lane]) -> Exception:
+        # A lane that waits for a transfer is usually the victim of one that waits in a collective.
+        lane = min(lanes, key=lambda lane: lane.awaited is None or lane.awaited.collective.op is Op.SENDRECV)
+        assert lane.awaited is not None
+        made, table = lane.awaited.collective, self.program.table
+        return refuse(
+            "stuck",
+            f"{made.op} {quote(made.name)} on the {made.group} group never finishes on stage {lane.stage}; "
+            f"{plural(sum(lane.ranks for lane in lanes), 'rank')} would wait for ever",
+            "check that every rank of the group calls it, and that its links carry traffic",
+            self.program.file,
+            table.lines_of([call for call, other in enumerate(table.collectives) if other == made]),
+        )

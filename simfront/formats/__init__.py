@@ -1,0 +1,1 @@
+"""Outside formats, one module each: text in, values out, and back."""

@@ -1,0 +1,92 @@
+"""Reads text files as people save them: gzipped or not, in UTF-8 or UTF-16, with any line ends."""
+
+import codecs
+import gzip
+import io
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from simfront import limits
+from simfront.diagnostics import SimfrontError, refuse
+from simfront.units import format_size
+
+_CHUNK_BYTES = 2**22
+_LONGEST_LINE_BYTES = 2**26
+_CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+class Text:
+    """A file that has passed the size limits, and whose lines can be read any number of times."""
+
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        try:
+            with path.open("rb") as file:
+                too_large = os.fstat(file.fileno()).st_size > limits.FILE_BYTES
+                self._raw = b"" if too_large else self._slurp(file)
+        except OSError as error:
+            raise self._fault("unreadable", f"cannot read the file: {error.strerror}", "check the path") from None
+        if too_large:
+            raise self._too_large()
+        head = self._measure()
+        self._encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
+        start = head.decode(self._encoding, "replace")
+        if control := _CONTROL.search(start):
+            remedy = "give a text file in UTF-8, or in UTF-16 with a byte-order mark; it may be gzipped"
+            raise self._fault(
+                "binary-file", "this is not a text file", remedy, start.count("\n", 0, control.start()) + 1
+            )
+        if not any(line.strip() for _, line in self.lines()):
+            raise self._fault("empty-file", "the file is empty", "check that whatever wrote it finished", 1)
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Yield each line with its number, from 1."""
+        return enumerate(io.TextIOWrapper(self._open(), self._encoding, "replace"), 1)
+
+    def _open(self) -> IO[bytes]:
+        stream = io.BytesIO(self._raw)
+        return gzip.GzipFile(fileobj=stream) if self._raw.startswith(b"\x1f\x8b") else stream  # type: ignore[return-value]
+
+    def _slurp(self, file: IO[bytes]) -> bytes:
+        """A pipe does not tell its size, and may never end."""
+        content = io.BytesIO()
+        while chunk := file.read(_CHUNK_BYTES):
+            if content.tell() + len(chunk) > limits.FILE_BYTES:
+                raise self._too_large()
+            content.write(chunk)
+        return content.getvalue()
+
+    def _measure(self) -> bytes:
+        """Hold the content to the limits without keeping it, and return its first bytes."""
+        stream, head, size, lines, unbroken = self._open(), b"", 0, 0, 0
+        try:
+            while chunk := stream.read(_CHUNK_BYTES):
+                head = head or chunk[:4096]
+                breaks = chunk.count(b"\n") or chunk.count(b"\r")
+                size, lines, unbroken = size + len(chunk), lines + breaks, 0 if breaks else unbroken + len(chunk)
+                if size > limits.FILE_BYTES or lines > limits.FILE_LINES or unbroken > _LONGEST_LINE_BYTES:
+                    raise self._too_large()
+        except (OSError, EOFError, zlib.error) as error:
+            message = f"the gzip data is damaged or cut short: {error}"
+            raise self._fault("bad-gzip", message, "copy or compress the file again", lines + 1) from None
+        return head
+
+    def _too_large(self) -> SimfrontError:
+        message = (
+            f"the content is beyond the limits of {format_size(limits.FILE_BYTES)}, {limits.FILE_LINES:,} lines "
+            f"and {format_size(_LONGEST_LINE_BYTES)} a line"
+        )
+        return self._fault("too-large", message, "check that this is the right file; list fewer micro-batches")
+
+    def _fault(self, code: str, message: str, help: str, *lines: int) -> SimfrontError:
+        return refuse(code, message, help, self.name, lines)

@@ -1,0 +1,156 @@
+"""The result of a run."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from simfront.cluster.model import TIER_NAMES, Cluster
+from simfront.diagnostics import Diagnostic, Findings, gravest_first
+from simfront.engine.simulate import Outcome
+from simfront.engine.sites import Shortcuts
+from simfront.report import collectives
+from simfront.report.end_to_end import FILE_NAME, end_to_end
+from simfront.report.files import csv_lines, write_files
+from simfront.workload.program import Program
+from simfront.workload.trace import Header
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SCHEMA = 1
+FILE_NAMES = ("result.json", "collectives.csv", "links.csv", FILE_NAME)
+
+
+class Result:
+    """What one iteration costs. `run` makes one.
+
+    Attributes
+    ----------
+    iteration_time_s : float
+    gpus : int
+    parallelism : dict
+        `tp`, `pp`, `dp`, `ep` and `cp`, as simulated.
+    breakdown_s : dict
+        Time by cause, as a mean over stages. It adds up to the iteration time.
+    small_collectives : dict
+        The `count` and `time_s` of the collectives that cost a fixed latency.
+    bottleneck : dict
+        The `link` that carried the most for its rate, its `tier`, and its `utilization` over the iteration.
+    collectives, links : pandas.DataFrame
+    diagnostics : tuple of Diagnostic
+        Every assumption and substitution.
+    mfu, tokens_per_s, peak_memory_bytes
+        None where the input does not tell.
+    workload, cluster, profile : str
+    """
+
+    def __init__(
+        self,
+        *,
+        workload: str,
+        profile: str,
+        program: Program,
+        cluster: Cluster,
+        outcome: Outcome,
+        shortcuts: Shortcuts,
+        as_simai: Header | None,
+        diagnostics: Iterable[Diagnostic],
+    ) -> None:
+        self._program, self._graph, self._outcome, self._as_simai = program, cluster.graph, outcome, as_simai
+        self._collectives = collectives.tabulate(program, outcome.calls)
+        findings = Findings(program.file)
+        count, time_s = collectives.note_flowless(program, outcome.calls, shortcuts, findings)
+
+        self.workload, self.cluster, self.profile = workload, cluster.name, profile
+        self.iteration_time_s = outcome.iteration_s
+        self.gpus = program.layout.world_size
+        self.parallelism = program.layout.degrees()
+        self.breakdown_s = dict(outcome.breakdown_s)
+        self.small_collectives: dict[str, Any] = {"count": count, "time_s": time_s}
+        self.diagnostics = gravest_first(chain(findings.diagnostics(), diagnostics))
+        self.mfu = program.time_at_peak_s and program.time_at_peak_s / outcome.iteration_s
+        self.tokens_per_s = program.tokens and program.tokens / outcome.iteration_s
+        self.peak_memory_bytes: int | None = None
+
+        self._utilization = outcome.link_bytes / (cluster.graph.link_rate * (outcome.iteration_s or 1))
+        self.bottleneck: dict[str, Any] = {"link": None, "tier": None, "utilization": 0.0}
+        if self._utilization.any():
+            # Of links that differ by rounding alone, name the first.
+            link = int(np.argmax(self._utilization >= self._utilization.max() * (1 - 1e-9)))
+            self.bottleneck = {
+                "link": cluster.graph.link_name(link),
+                "tier": TIER_NAMES[cluster.graph.link_tier[link]],
+                "utilization": float(self._utilization[link]),
+            }
+
+    @cached_property
+    def collectives(self) -> "pd.DataFrame":
+        """One row for each name, operation, group and size, costliest first. `count` is the calls on one rank."""
+        import pandas as pd
+
+        return pd.DataFrame(self._collectives, columns=list(collectives.COLUMNS)).astype({"line": "Int64"})
+
+    @cached_property
+    def links(self) -> "pd.DataFrame":
+        """One row for each direction of each cable, busiest first. `payload_bytes` is over the whole iteration."""
+        import pandas as pd
+
+        return pd.DataFrame(self._link_columns())
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `simfront run --json` prints."""
+        return {
+            "schema": SCHEMA,
+            "workload": self.workload,
+            "cluster": self.cluster,
+            "profile": self.profile,
+            "iteration_time_s": self.iteration_time_s,
+            "gpus": self.gpus,
+            "parallelism": dict(self.parallelism),
+            "breakdown_s": dict(self.breakdown_s),
+            "small_collectives": dict(self.small_collectives),
+            "bottleneck": dict(self.bottleneck),
+            "mfu": self.mfu,
+            "tokens_per_s": self.tokens_per_s,
+            "peak_memory_bytes": self.peak_memory_bytes,
+            "collectives": [dict(entry) for entry in self._collectives],
+            "diagnostics": [found.to_dict() for found in self.diagnostics],
+        }
+
+    def write(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write the JSON, a CSV each of collectives and links, and SimAI's EndToEnd.csv: all of them, or none."""
+        links = self._link_columns()
+        contents = (
+            [json.dumps(self.to_dict(), indent=2, allow_nan=False), "\n"],
+            csv_lines([collectives.COLUMNS, *(list(entry.values()) for entry in self._collectives)]),
+            csv_lines(chain([list(links)], zip(*links.values(), strict=True))),
+            self._end_to_end(),
+        )
+        return write_files(Path(folder).expanduser(), dict(zip(FILE_NAMES, contents, strict=True)))
+
+    def __repr__(self) -> str:
+        return f"<Result {self.workload} on {self.cluster}: {self.iteration_time_s:.6g} s an iteration>"
+
+    def _end_to_end(self) -> Iterator[str]:
+        return end_to_end(self._program, self._outcome, self._as_simai)
+
+    def _link_columns(self) -> dict[str, list[Any]]:
+        graph = self._graph
+        order = np.argsort(-self._utilization.round(12), kind="stable")
+        names = [graph.node_name(node) for node in range(graph.nodes)]
+        source, target = graph.link_source[order].tolist(), graph.link_target[order].tolist()
+        return {
+            "link": [f"{names[a]}->{names[b]}" for a, b in zip(source, target, strict=True)],
+            "source": source,
+            "target": target,
+            "tier": [TIER_NAMES[tier] for tier in graph.link_tier[order].tolist()],
+            "rate_bytes_per_s": graph.link_rate[order].tolist(),
+            "payload_bytes": self._outcome.link_bytes[order].tolist(),
+            "utilization": self._utilization[order].tolist(),
+        }

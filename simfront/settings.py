@@ -1,0 +1,94 @@
+"""A run's settings: checks on its numbers, and its profile from arguments, SimAI.conf and the environment."""
+
+import os
+from dataclasses import replace
+from numbers import Integral, Real
+from pathlib import Path
+
+from simfront import limits
+from simfront.collectives.profiles import PROFILES
+from simfront.collectives.simai import SimaiProfile
+from simfront.collectives.traffic import Profile
+from simfront.diagnostics import Diagnostic, Findings, quote, refuse, suggest
+from simfront.formats.simai_conf import read_conf
+from simfront.formats.text import Text
+from simfront.formats.words import number
+from simfront.units import format_time
+
+_LONGEST_S = 10**6
+
+
+def check_numbers(
+    findings: Findings, seed: object, vpp: object, small_bytes: object, small_latency_s: object, send_latency_s: object
+) -> None:
+    for name, value, kind, low, high in (
+        ("seed", seed, Integral, 0, 2**32 - 1),
+        ("vpp", 1 if vpp is None else vpp, Integral, 1, limits.ROWS),
+        ("small_bytes", small_bytes, Integral, 0, limits.NUMBER),
+        ("small_latency_s", 0 if small_latency_s is None else small_latency_s, Real, 0, _LONGEST_S),
+        ("send_latency_s", 0 if send_latency_s is None else send_latency_s, Real, 0, _LONGEST_S),
+    ):
+        if not (isinstance(value, Real) and isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
+            what = "a whole number" if kind is Integral else "a number of seconds"
+            findings.error("bad-value", f"{name} is {value!r}", f"give {what} from {low} to {high:,}")
+
+
+def choose_profile(
+    name: str | None,
+    conf: str | os.PathLike[str] | None,
+    send_latency_s: float | None,
+    nvls: bool | None,
+    pxn: bool | None,
+    said: list[Diagnostic],
+) -> Profile:
+    """Return the profile, and add what was assumed to `said`. Arguments beat the environment."""
+    name = str(name if name is not None else "nccl" if conf is None else "simai")
+    if name.lower() not in PROFILES:
+        raise refuse("unknown-profile", f"unknown profile {quote(name)}", suggest(name, PROFILES))
+    profile, findings = PROFILES[name.lower()], Findings()
+    settings = None if conf is None else read_conf(Text(Path(conf)))
+    if isinstance(profile, SimaiProfile):
+        if settings:
+            said += settings.diagnostics
+        profile = replace(
+            profile,
+            payload_bytes=settings.payload_bytes if settings else profile.payload_bytes,
+            send_latency_s=_send_latency_s(profile, findings) if send_latency_s is None else float(send_latency_s),
+            nvls=_switch("AS_NVLS_ENABLE", findings) if nvls is None else nvls,
+            pxn=_switch("AS_PXN_ENABLE", findings) if pxn is None else pxn,
+        )
+    else:
+        given = {"-c": conf, "--send-latency": send_latency_s, "--nvls": nvls, "--pxn": pxn}
+        given |= {key: os.environ.get(key) or None for key in ("AS_SEND_LAT", "AS_NVLS_ENABLE", "AS_PXN_ENABLE")}
+        if unused := [flag for flag, value in given.items() if value is not None]:
+            message = f"no effect under profile {profile.name}: {', '.join(unused)}"
+            findings.note("no-effect", message, "pass --profile simai to use SimAI's settings")
+    findings.stop_on_errors()
+    said += findings.diagnostics()
+    return profile
+
+
+def _send_latency_s(default: SimaiProfile, findings: Findings) -> float:
+    text = os.environ.get("AS_SEND_LAT", "").strip()
+    if not text:
+        message = (
+            f"AS_SEND_LAT is not set, so each flow waits {format_time(default.send_latency_s)}, as SimAI's "
+            "documentation says; SimAI itself would use 6 ms"
+        )
+        findings.note("send-latency-unset", message, "set AS_SEND_LAT, in microseconds, for both", scope="simai")
+        return default.send_latency_s
+    value = number(text)
+    if value is None or not 0 <= value <= _LONGEST_S * 1e6:
+        findings.error("bad-value", f"AS_SEND_LAT is {quote(text)}", "give a number of microseconds, such as 3")
+        return default.send_latency_s
+    if isinstance(value, float):
+        message = f"used AS_SEND_LAT={text} as given; SimAI reads only whole microseconds"
+        findings.note("send-latency-fraction", message, scope="simai")
+    return value / 1e6
+
+
+def _switch(variable: str, findings: Findings) -> bool:
+    text = os.environ.get(variable, "").strip()
+    if text not in ("", "0", "1"):
+        findings.warning("bad-value", f"{variable} is {quote(text)}, which counts as off", "set it to 1", scope="simai")
+    return text == "1"

@@ -1,0 +1,1 @@
+"""What runs: jobs and traces, and the programs that both become."""

@@ -1,0 +1,172 @@
+"""Turns a trace into a program: lays out the ranks, and gives the rows to a pipeline."""
+
+from bisect import bisect_right
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from simfront.diagnostics import Findings, plural
+from simfront.workload.layout import Layout, divisors, nearest
+from simfront.workload.program import NOTHING, Block, Program, Stage, Table, backward_block, forward_block
+from simfront.workload.repeats import PLACEHOLDER_NS, Repeat, find_micro_batches, layer_starts, row_keys
+from simfront.workload.rows import PHASES, Row
+from simfront.workload.schedule import Schedule, split_evenly
+from simfront.workload.trace import INFERENCE_POLICY, MICRO_POLICY, Header, Trace
+
+
+def trace_layout(header: Header, cluster_gpus: int, findings: Findings) -> Layout | None:
+    """Return the parallel degrees that a header means on a cluster, or report why there are none."""
+    gpus = header.gpus or cluster_gpus
+    tp = header.tp or (gpus if header.policy == "MODEL" else 1)
+    pp, ep = header.pp or 1, header.ep or 1
+    faults = []
+    if gpus > cluster_gpus:
+        message = f"the workload needs {gpus} GPUs, and the cluster has {cluster_gpus}"
+        faults.append(("too-few-gpus", message, f"use a larger cluster, such as -n hpn{gpus}, or lower all_gpus"))
+    if gpus % tp:
+        remedy = f"set model_parallel_NPU_group to {nearest(tp, divisors(gpus))}, or use a multiple of {tp} GPUs"
+        faults.append(("tp-does-not-divide", f"tp {tp} does not divide {plural(gpus, 'GPU')}", remedy))
+    elif gpus % (tp * pp):
+        remedy = f"set pp to {nearest(pp, divisors(gpus // tp))}, or use a multiple of {tp * pp} GPUs"
+        faults.append(("pp-does-not-divide", f"tp {tp} x pp {pp} does not divide {plural(gpus, 'GPU')}", remedy))
+    elif (dp := gpus // (tp * pp)) % ep:
+        remedy = f"set ep to {nearest(ep, divisors(dp))}, or use a multiple of {tp * pp * ep} GPUs"
+        faults.append(
+            ("ep-does-not-divide", f"ep {ep} does not divide dp {dp} ({gpus} GPUs / tp {tp} / pp {pp})", remedy)
+        )
+    for fault in faults:
+        findings.error(*fault, header.lines)
+    if faults:
+        return None
+    layout = Layout(tp=tp, pp=pp, dp=gpus // (tp * pp), ep=ep)
+    assumed = [
+        f"{key} {value}"
+        for key, given, value in (
+            ("tp", header.tp, tp),
+            ("ep", header.ep, 1),
+            ("pp", header.pp, 1),
+            ("vpp", header.vpp, 1),
+            ("ga", header.ga, 1),
+            ("all_gpus", header.gpus, f"{gpus} (the whole cluster)"),
+        )
+        if given is None
+    ]
+    if assumed:
+        findings.note("header-defaults", f"not in the header, so assumed: {', '.join(assumed)}", "", header.lines)
+    return layout
+
+
+def trace_program(trace: Trace, layout: Layout, vpp: int | None, findings: Findings) -> Program:
+    """Build the program of a sound trace. `vpp` overrides the header's."""
+    header, rows = trace.header, len(trace.index)
+    assert header is not None
+    _note_placeholders(trace, findings)
+    if vpp is not None and layout.pp == 1:
+        findings.note("no-effect", "--vpp has no effect, since no pipeline is simulated")
+    schedule = Schedule(stages=layout.pp)
+    if header.policy == MICRO_POLICY:
+        trace = replace(trace, distinct=tuple(map(_all_blocking, trace.distinct)))
+        stage = Stage(before=np.arange(rows * PHASES), after=NOTHING)
+        findings.note("micro-rows", "a MICRO file: its rows ran one after another", "", header.lines)
+    elif layout.pp == 1:
+        stage = Stage(before=forward_block(0, rows), after=_backward(header, 0, rows))
+    else:
+        stage, schedule = _pipeline(trace, header, layout.pp, vpp, findings)
+    if header.policy == INFERENCE_POLICY:
+        findings.note("forward-only", f"{INFERENCE_POLICY} runs the forward columns only", "", header.lines)
+    return Program(
+        layout=layout,
+        table=Table.of(trace.distinct, trace.index, trace.lines),
+        stages=(stage,) * layout.pp,
+        schedule=schedule,
+        transfer_bytes=header.pp_bytes or 0,
+        file=trace.file,
+        diagnostics=trace.diagnostics + findings.diagnostics(),
+    )
+
+
+def _all_blocking(row: Row) -> Row:
+    return row._replace(phases=tuple(phase._replace(blocking=True) for phase in row.phases))
+
+
+def _note_placeholders(trace: Trace, findings: Findings) -> None:
+    if all(phase.compute_ns <= PLACEHOLDER_NS for row in trace.distinct for phase in row.phases):
+        findings.note(
+            "placeholder-compute",
+            "no compute time is above 1 ns, so the result is communication alone",
+            "for a whole iteration, fill in measured times or use `simfront generate`",
+        )
+
+
+def _backward(header: Header, first: int, end: int) -> Block:
+    """The backward pass of some rows. A trigger row first runs the forward pass again from its checkpoint."""
+    if header.policy == INFERENCE_POLICY:
+        return NOTHING
+    checkpoints = sorted(header.checkpoints)
+    blocks = []
+    for trigger in sorted({row for row in header.triggers if first <= row < end}, reverse=True):
+        checkpoint = checkpoints[bisect_right(checkpoints, trigger) - 1]
+        blocks += [backward_block(trigger + 1, end), forward_block(checkpoint, trigger)]
+        end = trigger + 1
+    return np.concatenate([*blocks, backward_block(first, end)]) if blocks else backward_block(first, end)
+
+
+def _pipeline(trace: Trace, header: Header, pp: int, vpp: int | None, findings: Findings) -> tuple[Stage, Schedule]:
+    rows = len(trace.index)
+    repeat = find_micro_batches(trace, header.ga or 1, findings, header.lines)
+    cuts = _chunk_bounds(trace, header, repeat, vpp, findings)
+    schedule = Schedule(stages=pp, chunks=len(cuts) - 1, micro_batches=repeat.times, forward_only=header.inference)
+    starts = [repeat.first + batch * repeat.period for batch in range(repeat.times)]
+    chunks = list(pairwise(cuts))
+    # An inference file has no backward pass to schedule, but whatever its backward columns hold still counts.
+    unscheduled = _backward(header, 0, repeat.end if header.inference else repeat.first)
+    stage = Stage(
+        before=forward_block(0, repeat.first),
+        forward=tuple(tuple(forward_block(at + first, at + end) for at in starts) for first, end in chunks),
+        backward=tuple(tuple(_backward(header, at + first, at + end) for at in starts) for first, end in chunks),
+        after=np.concatenate([forward_block(repeat.end, rows), _backward(header, repeat.end, rows), unscheduled]),
+    )
+
+    kind = "forward only" if header.inference else "1F1B"
+    interleaved = f", interleaved {schedule.chunks} ways" if schedule.chunks > 1 else ""
+    lines = trace.lines_of(np.arange(repeat.first, repeat.first + repeat.period))
+    findings.note(
+        "pipeline-from-rows",
+        f"the file holds one stage, so each of {pp} stages ran its rows ({kind}{interleaved}) as "
+        f"{plural(repeat.times, 'micro-batch', 'micro-batches')} of {plural(repeat.period, 'row')}"
+        + (f", the first on lines {lines[0]}-{lines[-1]}" if lines else ""),
+        "",
+        header.lines,
+    )
+    if not header.pp_bytes:
+        message = "pp_comm is 0 or missing, so transfers between stages cost nothing"
+        findings.warning("no-pipeline-bytes", message, "set pp_comm to the bytes that a rank sends", header.lines)
+    schedule.note_short_rounds(findings, header.lines)
+    return stage, schedule
+
+
+def _chunk_bounds(trace: Trace, header: Header, repeat: Repeat, vpp: int | None, findings: Findings) -> list[int]:
+    """Cut a micro-batch into chunks: between layers if there are enough, otherwise between rows."""
+    wanted = vpp or header.vpp or 1
+    starts = layer_starts(row_keys(trace)[repeat.first : repeat.first + repeat.period])
+    if vpp is None and 1 < wanted == len(starts):
+        findings.note(
+            "vpp-is-layers",
+            f"vpp: {wanted} equals the layers per stage, which is what AICB writes there; taken as it stands, "
+            "it gives the smallest bubble and the most transfers",
+            "pass --vpp 1 for a pipeline that is not interleaved, or the real number of chunks",
+            header.lines,
+        )
+    if wanted > len(starts):
+        starts = np.arange(repeat.period)
+    chunks = max(min(wanted, len(starts)), 1)
+    if chunks < wanted:
+        findings.warning(
+            "vpp-too-large",
+            f"a micro-batch of {plural(repeat.period, 'row')} cannot be cut into {wanted} chunks; used {chunks}",
+            f"pass --vpp {chunks} or less",
+            header.lines,
+        )
+    inner = list(accumulate(split_evenly(len(starts), chunks)))[:-1]
+    return [0, *starts[inner].tolist(), repeat.period]
