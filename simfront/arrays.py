@@ -17,7 +17,7 @@ def freeze(*arrays: NDArray[Any]) -> None:
         array.setflags(write=False)
 
 
-def offsets(lengths: Ints) -> Ints:
+def offsets(lengths: Ints | Bools) -> Ints:
     """Return where each row starts, and where the last one ends.
 
     >>> offsets(np.array([2, 0, 3])).tolist()

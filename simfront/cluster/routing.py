@@ -21,6 +21,14 @@ class Loads(NamedTuple):
     link: Ints
     load: Floats
 
+    @classmethod
+    def summed(cls, bundle: Ints, link: Ints, load: Floats) -> "Loads":
+        """Gather entries in any order, adding up those of one bundle on one link."""
+        links = int(link.max()) + 1
+        keys, entry = np.unique(bundle * links + link, return_inverse=True)
+        start = np.searchsorted(keys, np.arange(bundle.max() + 2) * links)
+        return cls(start, keys % links, np.bincount(entry, load).astype(np.float64, copy=False))
+
 
 def make_legs(source: Ints, target: Ints, port: Ints | int = FIRST_PORT, way_out: Ints | int = -1) -> Records:
     legs = np.zeros(len(source), paths.LEG)

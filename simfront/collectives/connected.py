@@ -13,7 +13,7 @@ from simfront.cluster.relays import relay
 from simfront.cluster.routing import FIRST_PORT, Loads, Router, make_legs
 from simfront.collectives import stepwise
 from simfront.collectives.patterns import chain_sums, pattern, rail_aligned
-from simfront.collectives.traffic import Flows, Request, Traffic
+from simfront.collectives.traffic import Flows, Request, Stopwatch, Traffic
 from simfront.diagnostics import Findings
 from simfront.workload.rows import Op
 
@@ -60,7 +60,7 @@ class _Planner:
         self.forwarded = False
         self._findings, self._seed = findings, seed
 
-    def plan(self, request: Request) -> "_Plan":
+    def plan(self, request: Request, stopwatch: Stopwatch) -> "_Plan":
         return _Plan(self, request)
 
     def report(self) -> None:

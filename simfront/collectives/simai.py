@@ -8,11 +8,13 @@ from simfront.arrays import Bools, Ints
 from simfront.cluster.model import Cluster, Graph
 from simfront.cluster.relays import Relayed, chain
 from simfront.cluster.routing import Router
+from simfront.collectives.estimate import Estimate
 from simfront.collectives.nvls import NvlsPlan
-from simfront.collectives.packets import Packets
+from simfront.collectives.paced import PacedPlan
+from simfront.collectives.packets import REDUCTION_S, Packets
 from simfront.collectives.patterns import Pattern, pattern, rotated
-from simfront.collectives.rehashed import RehashedPlan
-from simfront.collectives.traffic import Plan, Request
+from simfront.collectives.rehashed import Rehashed, StepwisePlan
+from simfront.collectives.traffic import Plan, Request, Stopwatch
 from simfront.diagnostics import Findings
 from simfront.units import format_time
 from simfront.workload.layout import Group
@@ -50,16 +52,24 @@ class _Planner:
         self._unused = {name for name, on in (("NVLS", profile.nvls), ("PXN", profile.pxn)) if on}
         self.capacity = self._packets.capacity(cluster.graph.link_rate)
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: Request, stopwatch: Stopwatch) -> Plan:
         if (uplinks := self._nvls_uplinks(request)) is not None:
             self._unused.discard("NVLS")
             latency_s = self._cluster.graph.latency_s
             return NvlsPlan(uplinks, latency_s, self._packets, self.capacity, step_by_step=self._stepwise)
         shape = pattern(request.op, request.members, self._cluster.gpus_per_host, self._ring_order)
-        hops = self._hops(request.op, shape)
-        return RehashedPlan(
-            request, shape, hops, self._router, self._packets, self.capacity, step_by_step=self._stepwise
+        collective = Rehashed(
+            pattern=shape,
+            hops=self._hops(request.op, shape),
+            router=self._router,
+            packets=self._packets,
+            capacity=self.capacity,
+            reduction_s=REDUCTION_S * (1 - 1 / shape.steps) if request.op is Op.REDUCESCATTER else 0.0,
         )
+        estimate = Estimate(collective, request.calls)
+        if self._stepwise:
+            return StepwisePlan(collective, estimate.latency_s)
+        return PacedPlan(collective, estimate, request.calls, stopwatch)
 
     def report(self) -> None:
         profile, findings = self._profile, self._findings

@@ -1,6 +1,6 @@
 """What a profile hands to the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -60,6 +60,13 @@ class Traffic(NamedTuple):
     delay_s: Floats  # between being ready and moving
     shortest_s: float = 0.0  # no flow moves for less time than this, however free its links are
 
+    def of_flows(self, flows: Ints) -> "Traffic":
+        return self._replace(wire_bytes=self.wire_bytes[flows], delay_s=self.delay_s[flows])
+
+
+# Runs flows on an empty network, and returns when the last one finishes.
+Stopwatch = Callable[[Flows, Traffic], float]
+
 
 class Plan(Protocol):
     """A collective routed on given groups."""
@@ -89,7 +96,7 @@ class Planner(Protocol):
     def capacity(self) -> Floats:
         """Bytes per second that each link can carry."""
 
-    def plan(self, request: Request) -> Plan: ...
+    def plan(self, request: Request, stopwatch: Stopwatch) -> Plan: ...
 
     def report(self) -> None:
         """Add what was assumed in the plans so far to the findings."""

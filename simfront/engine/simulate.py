@@ -9,7 +9,8 @@ import numpy as np
 from simfront.arrays import Floats
 from simfront.collectives.traffic import Planner
 from simfront.engine.lanes import lanes_of_ranks
-from simfront.engine.sites import Shortcuts, Site, prepare
+from simfront.engine.prepare import prepare
+from simfront.engine.sites import Shortcuts, Site
 from simfront.engine.timeline import BUBBLE, Lane, Timeline
 from simfront.progress import Progress
 from simfront.workload.program import Collective, Program

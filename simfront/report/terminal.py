@@ -37,10 +37,10 @@ class _Page:
             self._console.width = _LOG_WIDTH
 
     def line(self, text: str, style: str = "") -> None:
-        self._console.print(Text(printable(text), style), soft_wrap=True)
+        self._print(Text(printable(text), style), soft_wrap=True)
 
     def heading(self, text: str) -> None:
-        self._console.print()
+        print()
         self.line(text, "bold")
 
     def table(self, align: str, header: Sequence[str] | None, rows: Iterable[Sequence[str]]) -> None:
@@ -51,8 +51,11 @@ class _Page:
             table.add_column(header[index] if header else "", justify=justify, no_wrap=side != "L", overflow="fold")  # type: ignore[arg-type]
         for row in rows:
             table.add_row(*(Text(printable(cell)) for cell in row))
+        self._print(Padding.indent(table, 2))
+
+    def _print(self, content: Text | Padding, *, soft_wrap: bool = False) -> None:
         with self._console.capture() as captured:
-            self._console.print(Padding.indent(table, 2))
+            self._console.print(content, soft_wrap=soft_wrap)
         print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
     def diagnostics(self, diagnostics: list[Document]) -> None:
