@@ -134,9 +134,11 @@ def _build(
     """Return the program, and the header of the trace that it came from. `literal` asks for SimAI's reading."""
     if isinstance(source, Job):
         setup = resolve(replace(source, vpp=vpp or source.vpp), cluster.gpus, cluster.gpu)
+        own = job_program(setup)
         if not literal:
-            return job_program(setup), None
-        source, vpp = job_trace(setup), None
+            return own, None
+        exported, header = _build(job_trace(setup), cluster, None, small_bytes, literal=True)
+        return replace(exported, tokens=own.tokens, time_at_peak_s=own.time_at_peak_s), header
     findings = Findings(source.file)
     findings.absorb(found for found in source.diagnostics if found.severity == "error")
     header = source.header and (simai_header(source.header, cluster.gpus, findings) if literal else source.header)

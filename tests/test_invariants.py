@@ -1,0 +1,124 @@
+"""What must hold for every profile, family and schedule, on seeded random jobs."""
+
+import json
+import pickle
+import random
+from itertools import pairwise
+
+import pytest
+from support import row, workload
+
+import simfront as sf
+
+PROFILES = ["nccl", "simai", "ideal"]
+OPS = ["ALLREDUCE", "ALLGATHER", "REDUCESCATTER", "ALLTOALL", "BROADCAST"]
+FACTOR = {"allreduce": 2, "allgather": 1, "reducescatter": 1, "alltoall": 1}
+
+
+def random_cluster(rng, gpus):
+    keys = [f"gpus_per_host={rng.choice([2, 4, 8])}", f"hosts_per_segment={rng.choice([1, 2, 128])}"]
+    keys += rng.sample(
+        ["oversubscription=2", "routing=spray", "segments_per_pod=2", "aggs_per_plane=3"], rng.randint(0, 2)
+    )
+    return f"{rng.choice(['hpn', 'hpn-dual'])}{gpus}:{','.join(keys)}"
+
+
+def random_case(seed):
+    rng = random.Random(seed)
+    tp, ep, pp, ga = rng.choice([1, 2, 3, 4]), rng.choice([1, 2]), rng.choice([1, 2, 3]), rng.randint(1, 5)
+    gpus = tp * ep * pp * rng.choice([1, 2, 3])
+
+    def phase():
+        token = rng.choice(OPS) + rng.choice(["", "", "_EP", "_DP_EP"]) if rng.random() < 0.6 else "NONE"
+        return rng.randrange(3 * 10**6), token, rng.choice([0, 4, 2**16, 3 * 2**20, 2**25])
+
+    layers = [
+        row(f"layer{index}", phase(), phase(), phase(), rng.choice([0, 100])) for index in range(rng.randint(1, 4))
+    ]
+    rows = [row("sync", weights=(0, "ALLREDUCE", 2**26)), *layers * ga]
+    header = {"tp": tp, "ep": ep, "pp": pp, "ga": ga, "vpp": rng.randint(1, 3), "pp_comm": rng.choice([0, 8, 2**23])}
+    return workload(*rows, gpus=gpus, **header), random_cluster(rng, gpus)
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize("seed", range(40))
+def test_random_workloads(save, seed, profile):
+    text, cluster = random_case(seed)
+    path = save(text)
+    mode = [{}, {}, {"exact": True}, {"flows": True}][seed % 4]
+    result, again = (sf.run(path, cluster, profile=profile, seed=seed, **mode) for _ in range(2))
+    links, total_s = result.links, result.iteration_time_s
+
+    assert json.dumps(result.to_dict(), allow_nan=False) == json.dumps(again.to_dict())
+    assert links.equals(again.links)
+    assert sum(result.breakdown_s.values()) == pytest.approx(total_s, rel=1e-9)
+    assert min(result.breakdown_s.values()) >= 0
+    assert (links.payload_bytes <= links.rate_bytes_per_s * total_s * (1 + 1e-9)).all()
+
+    sent, received = (links.groupby(end).payload_bytes.sum() for end in ("source", "target"))
+    assert sent[result.gpus :].tolist() == pytest.approx(received[result.gpus :].tolist())  # Switches keep nothing.
+    widest = links[links.source < result.gpus].groupby("source").rate_bytes_per_s.sum().max()
+    assert (result.collectives.query("bytes >= 1024 and ranks > 1").busbw_bytes_per_s <= widest).all()
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize("seed", range(16))
+def test_gpus_send_exactly_the_algorithms_bytes(run, seed, profile):
+    rng = random.Random(seed)
+    op, ranks, size, calls = (
+        rng.choice(list(FACTOR)),
+        rng.choice([2, 4, 8, 16]),
+        rng.randrange(2**13, 2**24),
+        rng.randint(1, 3),
+    )
+    # One GPU a host, so that none forwards for another.
+    cluster = f"{rng.choice(['hpn', 'hpn-dual'])}32:gpus_per_host=1,hosts_per_segment={rng.choice([3, 32])}"
+    text = workload(*[row(forward=(0, op.upper(), size))] * calls, gpus=32, tp=ranks)
+    links = run(text, cluster, profile, flows=seed % 2 == 1).links
+    for end in ("source", "target"):
+        moved = links[links[end] < 32].groupby(end).payload_bytes.sum().tolist()
+        assert moved == pytest.approx([calls * FACTOR[op] * size * (ranks - 1) / ranks] * 32)
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize("seed", range(16))
+def test_more_bytes_are_never_faster(run, seed, profile):
+    rng = random.Random(seed)
+    token, gpus = rng.choice(OPS[:4]), rng.choice([8, 16, 32])
+    sizes = sorted({1, 1023, 1024, 4095, 4096, *(int(2 ** rng.uniform(0, 32)) for _ in range(40))})
+    rows = [row(f"r{size:011}", (0, token, size)) for size in sizes]
+    result = run(workload(*rows, gpus=gpus, tp=rng.choice([4, gpus])), random_cluster(rng, gpus), profile)
+    times = result.collectives.sort_values("name").time_s
+    assert all(0 < smaller <= larger * (1 + 1e-12) for smaller, larger in pairwise(times))
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize("seed", range(12))
+def test_shortcuts_change_a_training_job_by_little(run, seed, profile):
+    rng = random.Random(seed)
+    plan = {"tp": rng.choice([1, 2, 4]), "pp": rng.choice([1, 2, 4]), "vpp": rng.choice([1, 2])}
+    job, cluster = sf.Job(model="gpt-7b", layers=8, global_batch=64, **plan), random_cluster(rng, 32)
+    exact_s = run(job, cluster, profile, exact=True).iteration_time_s
+    assert run(job, cluster, profile).iteration_time_s == pytest.approx(exact_s, rel=0.02)
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize("seed", range(20))
+def test_step_by_step_flows_agree_with_the_model(run, seed, profile):
+    rng = random.Random(seed)
+    call, tp = (0, rng.choice(OPS[:4]), 2 ** rng.randint(12, 30)), rng.choice([2, 4, 8, 16])
+    text = workload(row(forward=call) if seed % 2 else row(weights=call), gpus=32, tp=tp)
+    cluster = "hpn32" if seed < 10 else random_cluster(rng, 32)
+    model, flows = (run(text, cluster, profile, flows=flows) for flows in (False, True))
+    hashed = any(note.code == "hashed-paths" for note in model.diagnostics)
+    assert flows.iteration_time_s == pytest.approx(model.iteration_time_s, rel=0.15 if hashed else 0.02)
+
+
+def test_values_travel_to_other_processes():
+    job, cluster = sf.Job(model="gpt-7b", tp=2, pp=2), sf.load_cluster("hpn8")
+    result = sf.run(job, cluster)
+    assert sf.run(*pickle.loads(pickle.dumps((job, cluster)))).to_dict() == result.to_dict()
+    assert pickle.loads(pickle.dumps(result)).links.equals(result.links)
+    with pytest.raises(sf.SimfrontError) as caught:
+        sf.Job(tp=0)
+    assert pickle.loads(pickle.dumps(caught.value)).diagnostics == caught.value.diagnostics
