@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from simfront.api import run
+    from simfront.checks.runner import CheckReport, check
     from simfront.cluster.model import Cluster
     from simfront.diagnostics import Diagnostic, SimfrontError
     from simfront.inputs import load_cluster
@@ -15,15 +16,17 @@ if TYPE_CHECKING:
     from simfront.workload.job import Job
 
 __version__ = "0.1.0"
-__all__ = ["Cluster", "Diagnostic", "Job", "Result", "SimfrontError", "load_cluster", "run"]
+__all__ = ["CheckReport", "Cluster", "Diagnostic", "Job", "Result", "SimfrontError", "check", "load_cluster", "run"]
 
 # Loaded on first use, so that `simfront --help` does not pay for numba.
 _HOMES = {
+    "CheckReport": "checks.runner",
     "Cluster": "cluster.model",
     "Diagnostic": "diagnostics",
     "Job": "workload.job",
     "Result": "report.result",
     "SimfrontError": "diagnostics",
+    "check": "checks.runner",
     "load_cluster": "inputs",
     "run": "api",
 }

@@ -7,7 +7,7 @@ from typing import TypeVar
 from simfront.cluster.model import Cluster
 from simfront.collectives.simai import SimaiProfile
 from simfront.diagnostics import Diagnostic, Findings, SimfrontError, gravest_first
-from simfront.engine.simulate import simulate
+from simfront.engine.simulate import needs_own_lanes, simulate
 from simfront.engine.sites import Shortcuts
 from simfront.inputs import PathLike, load_cluster, load_workload
 from simfront.jit import announce_compilation
@@ -22,6 +22,7 @@ from simfront.workload.program import Program
 from simfront.workload.trace import Header, Trace
 
 _Value = TypeVar("_Value")
+_LONGEST_PLACEHOLDER_S = 2.5e-9  # 1 ns in the file, and the 1 ns that the simai profile adds
 
 
 def run(
@@ -107,7 +108,11 @@ def run(
     program, header = built
     if program.layout.world_size < fabric.gpus:
         findings.note("idle-gpus", f"the job ran on the first {program.layout.world_size} of {fabric.gpus} GPUs")
-    shortcuts = Shortcuts(exact, int(small_bytes), None if small_latency_s is None else float(small_latency_s))
+    if isinstance(source, Trace) and program.table.compute_s.max() > _LONGEST_PLACEHOLDER_S:
+        findings.note("compute-from-file", "compute times are the file's own, whichever accelerator the cluster has")
+    own_lanes = not exact and needs_own_lanes(program, fabric.gpus_per_host, findings)
+    latency_s = None if small_latency_s is None else float(small_latency_s)
+    shortcuts = Shortcuts(exact, int(small_bytes), latency_s, own_lanes)
     reporter = Progress(enabled=progress)
     try:
         with announce_compilation(reporter.say):
@@ -138,7 +143,9 @@ def _build(
         if not literal:
             return own, None
         exported, header = _build(job_trace(setup), cluster, None, small_bytes, literal=True)
-        return replace(exported, tokens=own.tokens, time_at_peak_s=own.time_at_peak_s), header
+        if exported.layout.world_size == own.layout.world_size:  # Otherwise SimAI has run another job.
+            exported = replace(exported, tokens=own.tokens, time_at_peak_s=own.time_at_peak_s)
+        return exported, header
     findings = Findings(source.file)
     findings.absorb(found for found in source.diagnostics if found.severity == "error")
     header = source.header and (simai_header(source.header, cluster.gpus, findings) if literal else source.header)

@@ -10,7 +10,7 @@ from simfront.bundled import bundled
 from simfront.cluster.hpn import build_hpn
 from simfront.cluster.model import Cluster
 from simfront.cluster.spec import Spec
-from simfront.diagnostics import Findings, close_to, quote, refuse, suggest
+from simfront.diagnostics import Diagnostic, Findings, close_to, quote, refuse, suggest
 from simfront.formats.cluster_toml import ClusterFile, read_cluster_file, read_setting
 from simfront.formats.simai_topology import read_topology
 from simfront.formats.simai_workload import read_workload
@@ -25,20 +25,29 @@ _NEIGHBOURS_TRIED = 2000
 
 def load_workload(name: PathLike) -> Trace:
     """Read a SimAI workload file, or a bundled one. Faults in its content are in the trace's diagnostics."""
-    path = _path(name, "workload")
+    text, notes = open_workload(name)
+    if text.name.lower().endswith(".toml"):
+        remedy = "give a SimAI workload file, or the job as flags; a cluster file goes with -n"
+        raise refuse("not-a-workload", "a TOML file is not a workload", remedy, text.name, [1])
+    trace = read_workload(text)
+    return replace(trace, diagnostics=notes + trace.diagnostics)
+
+
+def open_workload(name: PathLike) -> tuple[Text, tuple[Diagnostic, ...]]:
+    """Open a file or, with a note that says so, the bundled workload of that name."""
+    path = as_path(name, "workload")
     if os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long.
-        return read_workload(Text(path))
+        return Text(path), ()
     ready = bundled("workloads", ".txt")
     found = ready.get(str(name).lower()) or ready.get(f"{name}.txt".lower())
     if found is None:
         remedy = _nearby(path, list(ready)) or f"check the path; the bundled workloads are: {', '.join(ready)}"
-        raise refuse("not-found", f"there is no workload file {quote(str(name))}", remedy, str(name))
+        raise refuse("not-found", f"there is no file {quote(str(name))}", remedy, str(name))
     text = Text(found)
     text.name = found.name
     findings = Findings()
     findings.note("bundled-workload", f"there is no {name} in this folder, so the bundled {found.name} was used")
-    trace = read_workload(text)
-    return replace(trace, diagnostics=findings.diagnostics() + trace.diagnostics)
+    return text, findings.diagnostics()
 
 
 def load_cluster(name: PathLike) -> Cluster:
@@ -59,13 +68,13 @@ def load_cluster(name: PathLike) -> Cluster:
     >>> load_cluster("hpn-dual2048:gpu=H100")
     <Cluster hpn-dual2048:gpu=H100: 2048 x H100 in hosts of 8>
     """
-    path = _path(name, "cluster")
+    path = as_path(name, "cluster")
     match = _FAMILY.fullmatch(str(name))
     is_family = match is not None and match[1].lower() in families()
     # A folder named after a family is most likely the output of an earlier run.
     if os.path.exists(path) and not (is_family and path.is_dir()):  # noqa: PTH110
         text = Text(path)
-        return _from_toml(text) if path.suffix.lower() == ".toml" else read_topology(text)
+        return cluster_from_toml(text) if path.suffix.lower() == ".toml" else read_topology(text)
     if match is None or not is_family:
         sized = [family + (match[2] if match else "") for family in families()]
         remedy = _nearby(path, sized) or f"give a topology file, or a family ({', '.join(families())}) and a size"
@@ -99,7 +108,7 @@ def family(name: str) -> ClusterFile:
     return found
 
 
-def _from_toml(text: Text) -> Cluster:
+def cluster_from_toml(text: Text) -> Cluster:
     findings = Findings(text.name)
     found = read_cluster_file(text, findings)
     settings = found.settings
@@ -115,8 +124,8 @@ def _from_toml(text: Text) -> Cluster:
     return build_hpn(text.name, Spec(**settings), findings)
 
 
-def _path(name: object, what: str) -> Path:
-    if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+def as_path(name: object, what: str) -> Path:
+    if not isinstance(name, str | os.PathLike) or not os.fspath(name) or "\0" in str(name):
         raise refuse("bad-value", f"the {what} is {name!r}", f"give the name of a {what} or of its file")
     return Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises on an unknown user.
 

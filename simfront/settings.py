@@ -3,7 +3,6 @@
 import os
 from dataclasses import replace
 from numbers import Integral, Real
-from pathlib import Path
 
 from simfront import limits
 from simfront.collectives.profiles import PROFILES
@@ -13,6 +12,7 @@ from simfront.diagnostics import Diagnostic, Findings, quote, refuse, suggest
 from simfront.formats.simai_conf import read_conf
 from simfront.formats.text import Text
 from simfront.formats.words import number
+from simfront.inputs import as_path
 from simfront.units import format_time
 
 _LONGEST_S = 10**6
@@ -46,7 +46,7 @@ def choose_profile(
     if name.lower() not in PROFILES:
         raise refuse("unknown-profile", f"unknown profile {quote(name)}", suggest(name, PROFILES))
     profile, findings = PROFILES[name.lower()], Findings()
-    settings = None if conf is None else read_conf(Text(Path(conf)))
+    settings = None if conf is None else read_conf(Text(as_path(conf, "conf")))
     if isinstance(profile, SimaiProfile):
         if settings:
             said += settings.diagnostics

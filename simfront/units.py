@@ -7,7 +7,16 @@ _QUANTITY = re.compile(r"\s*(\+?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,
 _RATE_UNIT = re.compile(r"([kmgt]i?)?(?:(b|bit)(?:ps|/s))?", re.IGNORECASE)
 _SIZE_UNIT = re.compile(r"([kmgt]i?)?b?", re.IGNORECASE)
 _PREFIXES = {"": 1} | {p + i: base**n for n, p in enumerate("kmgt", 1) for i, base in (("", 1000), ("i", 1024))}
-_SECONDS = {"s": "1", "ms": "1e-3", "us": "1e-6", "\u03bcs": "1e-6", "ns": "1e-9", "ps": "1e-12"}
+_SECONDS = {
+    "h": "3600",
+    "min": "60",
+    "s": "1",
+    "ms": "1e-3",
+    "us": "1e-6",
+    "\u03bcs": "1e-6",
+    "ns": "1e-9",
+    "ps": "1e-12",
+}
 _RATES_BITS_PER_S = (1, 10**18)
 _LONGEST_S = 10**6
 
@@ -15,7 +24,7 @@ _LONGEST_S = 10**6
 def _split(text: str, expected: str) -> tuple[Decimal, str]:
     match = _QUANTITY.fullmatch(text) if len(text) < 100 else None
     if not match:
-        raise ValueError(expected)
+        raise ValueError("leave out the minus sign" if text.lstrip().startswith("-") else expected)
     return Decimal(match[1]), match[2]
 
 

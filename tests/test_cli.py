@@ -113,6 +113,19 @@ def test_simais_command_line(cli, save, monkeypatch, tmp_path, command):
     assert total_us == pytest.approx(4.5e8 * 164 / 52 / 125 + 3000, rel=1e-5)
 
 
+def test_only_the_simai_profile_writes_to_the_current_folder(cli, save):
+    assert cli("--profile", "nccl", *RUN[1:], "-c", save("CC_MODE 1")).status == 0
+    assert not Path(END_TO_END).exists()
+
+
+@pytest.mark.parametrize(
+    "arguments", [[*RUN, "-o", ""], ["topo", "export", "hpn8", "-o", "d/"], ["topo", "export", "hpn8", "-o", "h.toml"]]
+)
+def test_output_names_that_would_mislead_are_refused(cli, tmp_path, arguments):
+    assert cli(*arguments).status
+    assert not list(tmp_path.iterdir())
+
+
 def test_flags_beat_the_environment_and_idle_settings_are_noted(cli, monkeypatch):
     def notes(*flags):
         return " ".join(note["message"] for note in cli(*RUN, *flags, "--json").json["diagnostics"])
@@ -134,7 +147,7 @@ def test_flags_beat_the_environment_and_idle_settings_are_noted(cli, monkeypatch
     ("arguments", "status", "words"),
     [
         (["run", "-w", "gpt7.txt", "-n", "hpn32"], 1, "did you mean gpt7b.txt?"),
-        (["run", "-w", "x" * 5000, "-n", "hpn32"], 1, "no workload file"),
+        (["run", "-w", "x" * 5000, "-n", "hpn32"], 1, "there is no file"),
         (["run", "-w", ".", "-n", "hpn32"], 1, "Is a directory"),
         (["run", "-w", "gpt7b.txt", "-n", "hpn16"], 1, "gpt7b.txt:1"),
         ([*RUN, "--profile", "ncl"], 1, "did you mean nccl?"),

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 
 import pytest
 from support import ROOT
@@ -21,6 +22,7 @@ def blocks(language, *pages):
     "command", [line for block in blocks("sh") for line in block.splitlines() if line.startswith("simfront")]
 )
 def test_commands(cli, command):
+    shutil.copytree(ROOT / "examples", "examples")
     assert cli(*shlex.split(command)[1:]).status == 0
 
 
@@ -33,6 +35,11 @@ def test_python(code, capsys):
 def test_the_readme_shows_the_real_output(cli):
     shown = blocks("text", PAGES[0])[0].partition("  ...")[0]
     assert cli("run", "-w", "gpt7b.txt", "-n", "hpn32").out.startswith(shown)
+
+
+def test_the_readme_shows_the_real_finding(cli, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert cli("check", "examples/stalls.txt").out.startswith(blocks("text", PAGES[0])[1])
 
 
 def test_example_files(save):

@@ -75,7 +75,7 @@ def test_nvlink_follows_the_accelerator_unless_given():
 
 @pytest.mark.parametrize("name", ["hpn32", "hpn-dual48:hosts_per_segment=2,segments_per_pod=2,oversubscription=3"])
 def test_export_reads_back_as_the_same_graph(cli, name):
-    assert cli("topo", "export", name, "-o", "out.topo").status == 0
+    assert cli("topo", "export", name, "-o", "out.topo", "--force").status == 0
     before, after = (sf.load_cluster(source).to_networkx() for source in (name, "out.topo"))
     assert list(after.nodes(data=True)) == list(before.nodes(data=True))
     assert list(after.edges(data=True)) == list(before.edges(data=True))

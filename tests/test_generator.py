@@ -121,5 +121,6 @@ def test_a_pipelined_job_exports_one_stage_and_says_so(cli):
     assert "one-stage-only" in [note["code"] for note in done.json["diagnostics"]]
     result = sf.run("pp.txt", "hpn32")
     assert (
-        "interleaved 2 ways) as 64 micro-batches of 40 rows" in found(result.diagnostics, "pipeline-from-rows").message
+        "2 chunks of 18 to 22 rows) as 64 micro-batches of 40 rows"
+        in found(result.diagnostics, "pipeline-from-rows").message
     )

@@ -184,8 +184,10 @@ def test_limits(save, monkeypatch):
         assert errors(Text, save(content))[0].code == "too-large"
 
 
-def test_a_file_of_nothing_but_faults_stops_early(save):
+def test_like_faults_are_one_finding_and_too_many_stop_the_reading(save, monkeypatch):
     text = workload(*(row(forward=(1, "NONE", -size)) for size in range(1, 3000)), gpus=1)
+    assert faults(save(text)) == [("negative-number", tuple(range(3, 3002)))]
+    monkeypatch.setattr("simfront.formats.words._MOST_ERRORS", 1000)
     assert faults(save(text))[-1] == ("too-many-faults", (1002,))
 
 
@@ -207,7 +209,7 @@ def test_rate_units(text, bytes_per_s):
 
 @pytest.mark.parametrize("text", ["5", "-1ms", "1e999s", "1parsec", "nan", ""])
 def test_times_that_are_refused(text):
-    with pytest.raises(ValueError, match="time"):
+    with pytest.raises(ValueError, match=r"time|minus"):
         parse_time(text)
 
 
@@ -216,11 +218,11 @@ def test_every_topology_fault_is_reported_in_one_pass(save):
     assert [(fault.code, fault.lines) for fault in errors(sf.load_cluster, save(text))] == [
         ("link-count", (1,)),
         ("switch-count", (2,)),
-        ("bad-rate", (3,)),
+        ("bad-quantity", (3,)),
         ("bad-node", (4,)),
         ("bad-node", (5,)),
-        ("bad-delay", (5,)),
-        ("bad-rate", (6,)),
+        ("bad-quantity", (5,)),
+        ("bad-quantity", (6,)),
         ("bad-number", (6,)),
         ("field-count", (7,)),
     ]

@@ -150,3 +150,37 @@ def test_rings_keep_to_their_rails_and_load_every_nic_alike(run, profile, hosts,
     assert links.query("tier == 'nic'").payload_bytes.tolist() == pytest.approx(
         [1e9 * (1 - 1 / ranks) * tp / 8] * 2 * gpus
     )
+
+
+def two_hosts(nics):
+    return topology(
+        16, 8, 2, 1, [*((gpu, 16 + gpu // 8, 2400) for gpu in range(16)), *((gpu, 18, 100) for gpu in nics)]
+    )
+
+
+@pytest.mark.parametrize(("nics", "working"), [([0, 1, 2, 3, 8, 9, 10, 11], 4), (set(range(16)) - {5}, 7)])
+def test_forwarded_traffic_is_shared_among_the_nics(run, nics, working):
+    assert run(allreduce(16, tp=16), two_hosts(nics)).iteration_time_s == pytest.approx(
+        2 * 15 / 16 * 1e9 / (working * NIC)
+    )
+
+
+def test_one_slow_nic_under_simai_slows_its_own_group_as_the_flows_do(run):
+    links = [(gpu, 8 + gpu // 2, 2400) for gpu in range(8)] + [(gpu, 12, 25 if gpu == 5 else 100) for gpu in range(8)]
+    text, cluster = workload(row(weights=(0, "ALLREDUCE", 10**8)), gpus=8, tp=2), topology(8, 2, 4, 1, links)
+    model, flows = (run(text, cluster, "simai", exact=True, flows=flows) for flows in (False, True))
+    assert model.iteration_time_s == pytest.approx(flows.iteration_time_s, rel=0.02)
+    assert model.collectives.time_s[0] < 0.7 * model.iteration_time_s
+
+
+@pytest.mark.parametrize("per_host", [4, 16])
+def test_hosts_that_do_not_match_the_nvswitches_are_reported(save, per_host):
+    text = two_hosts(range(16))
+    assert not sf.load_cluster(save(text)).diagnostics
+    assert found(
+        sf.load_cluster(save(text.replace("19 8", f"19 {per_host}", 1))).diagnostics, "hosts-differ"
+    ).lines == (1,)
+
+
+def test_a_cable_between_hosts_is_not_nvlink(run):
+    assert run(allreduce(2), topology(2, 1, 0, 0, [(0, 1, 100)])).bottleneck["tier"] == "nic"

@@ -76,3 +76,20 @@ def test_end_to_end_csv_matches_simais_cell_for_cell(tmp_path):
 
     expected = [cell if isinstance(cell, str) else pytest.approx(cell, rel=0.005, abs=1e-4) for cell in cells(theirs)]
     assert list(cells(ours)) == expected
+
+
+def test_check_foresees_every_verdict(save, monkeypatch):
+    for record in map(json.loads, (MEASURED / "verdicts.jsonl").read_text().splitlines()):
+        monkeypatch.setenv("AS_NVLS_ENABLE", record["env"].get("AS_NVLS_ENABLE", "0"))
+        report = sf.check(save(record["workload"]), MEASURED / "topologies" / record["topology"], simai_version="1.6")
+        assert report.ok == (record["outcome"] == "finishes"), record["id"]
+
+
+def test_the_silent_file_is_caught_and_mended(cli):
+    assert found(sf.check(BIG).diagnostics, "small-collective").lines == (74765, 74766, 74767, 74768)
+    assert cli("check", BIG, "--fix", "-o", "fixed.txt").status == 0
+    assert sf.check("fixed.txt", "hpn32", strict=True).ok
+
+
+def test_simais_own_reports_and_conf_pass():
+    assert sf.check([*MEASURED.glob("outputs/*.csv"), SAMPLES / "config/SimAI.conf", *SAMPLES.glob("topologies/*")]).ok

@@ -136,9 +136,9 @@ LAYERS = [compute("embedding"), *[compute("attention"), compute("mlp")] * 4]
 @pytest.mark.parametrize(
     ("rows", "header", "code", "words"),
     [
-        (LAYERS * 3, {"ga": 4}, "micro-batches-not-found", "as 3 micro-batches"),
-        ([compute("a"), compute("b"), compute("c")], {"ga": 2}, "micro-batches-not-found", "as 1 micro-batch"),
-        ([compute(name) for name in "abcd"], {"ga": 2}, "micro-batches-unnamed", "collectives alone"),
+        (LAYERS * 3, {"ga": 4}, "micro-batches-not-found", "hold 3 micro-batches"),
+        ([compute("a"), compute("b"), compute("c")], {"ga": 2}, "micro-batches-not-found", "hold 1 micro-batch"),
+        ([compute(name) for name in "abcd"], {"ga": 2}, "micro-batches-differ", "most alike"),
         (LAYERS * 2, {"ga": 2, "vpp": 4}, "vpp-is-layers", "AICB"),
         (LAYERS * 2, {"ga": 2, "vpp": 20}, "vpp-too-large", "used 9"),
         (LAYERS * 3, {"ga": 3, "vpp": 2}, "uneven-rounds", "first round of 3"),
@@ -173,3 +173,38 @@ def test_a_collective_that_one_stage_never_calls_is_named():
     )
     assert fault.code == "stuck"
     assert "allreduce `tied_embedding` on the embedding group never finishes on stage 0" in fault.message
+
+
+ENDING = [row(f"optimizer{n}", (0, "ALLREDUCE", 4)) for n in range(4)]
+
+
+@pytest.mark.parametrize(
+    "odd", [[row("attention", (MS, "ALLREDUCE", 8), (2 * MS, "NONE", 0))], []], ids=["changed", "deleted"]
+)
+def test_one_odd_row_does_not_hide_the_micro_batches(run, odd):
+    rows = LAYERS * 4
+    rows[12:13] = odd
+    result = run(workload(*rows, *ENDING, gpus=2, pp=2, ga=4), flat(2))
+    assert result.breakdown_s["bubble"] == pytest.approx(0.003 * len(LAYERS), rel=0.12)
+    assert found(result.diagnostics, "micro-batches-differ")
+
+
+@pytest.mark.parametrize("pp", [1, 2])
+def test_a_single_micro_batch_under_a_larger_ga_draws_a_warning(run, pp):
+    result = run(workload(compute("embedding_layer"), *LAYERS[1:], gpus=2, pp=pp, ga=4), flat(2))
+    assert found(result.diagnostics, "micro-batches-not-found").severity == "warning"
+
+
+@pytest.mark.parametrize("names", [["layer"] * 12, list("abcdefghijkl")])
+def test_short_runs_at_the_ends_are_not_taken_for_the_layers(run, names):
+    ends = [row("norm", (2, "NONE", 0))] * 2
+    for batch in ([*ends, *map(compute, names)], [*map(compute, names), *ends]):
+        result = run(workload(*batch * 8, gpus=4, pp=4, vpp=2, ga=8), flat(4))
+        assert result.iteration_time_s == pytest.approx(0.036 * (8 + 3 / 2), rel=1e-4)
+
+
+def test_groups_that_straddle_hosts_unevenly_keep_their_own_time(run):
+    text = workload(row(forward=(0, "ALLREDUCE_EP", 10**8)), gpus=24, tp=2, ep=3, pp=2)
+    assert run(text, "hpn24").iteration_time_s == pytest.approx(run(text, "hpn24", exact=True).iteration_time_s)
+    without_pipeline = workload(row(forward=(0, "ALLREDUCE", 10**8)), gpus=24, tp=3)
+    assert run(without_pipeline, "hpn24", exact=True).breakdown_s["bubble"] == 0

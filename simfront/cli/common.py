@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -13,6 +14,7 @@ from simfront.diagnostics import close_to, printable, quote, refuse
 _Value = TypeVar("_Value")
 
 CLUSTER_HELP = "a SimAI topology file, a cluster TOML file, or FAMILY[GPUS][:key=value,...] such as hpn32"
+VERSION_HELP = "1.6, 1.7, or the date of an older build (default: the newest, with warnings for older ones)"
 _JOB_FLAGS = {
     "model": "a preset, such as gpt-7b or gpt-175b",
     "gpus": "how many GPUs (default for run: the cluster's)",
@@ -53,7 +55,11 @@ Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 
 
 def add_command(
-    commands: Commands, name: str, summary: str, examples: Iterable[str], action: Callable[[argparse.Namespace], None]
+    commands: Commands,
+    name: str,
+    summary: str,
+    examples: Iterable[str],
+    action: Callable[[argparse.Namespace], int | None],
 ) -> Parser:
     epilog = "examples:\n" + "\n".join(f"  {example}" for example in examples)
     parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=epilog)
@@ -83,6 +89,18 @@ def add_job_flags(parser: Parser, title: str) -> None:
 
 def job_flags(options: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in _JOB_FLAGS if (value := getattr(options, name)) is not None}
+
+
+def output_folder(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the name is empty")
+    return Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises on an unknown user.
+
+
+def output_file(text: str) -> Path:
+    if text.endswith(("/", os.sep)) or not output_folder(text).name:
+        raise argparse.ArgumentTypeError(f"{quote(text)} names a folder, not a file")
+    return output_folder(text)
 
 
 def quantity(flag: str, text: str | None, parse: Callable[[str], _Value]) -> _Value | None:

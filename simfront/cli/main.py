@@ -5,9 +5,10 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 
 from simfront import __version__
-from simfront.cli import generate, run, topo
+from simfront.cli import check, generate, guard, run, topo
 from simfront.cli.common import Parser, print_json
 from simfront.diagnostics import SimfrontError, plural, refuse
 
@@ -18,27 +19,35 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     # SimAI's command line has no subcommand.
-    if arguments and arguments[0][:2] in ("-w", "-n", "-c", "-t"):
+    if (
+        arguments
+        and arguments[0].startswith("-")
+        and any(word[:2] in ("-w", "-n") for word in arguments)
+        and "run" not in arguments
+    ):
         arguments.insert(0, "run")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    as_json = "--json" in takewhile(lambda word: word != "--", arguments)
     try:
         try:
             options = _parser().parse_args(arguments)
-            options.action(options)
-            status = 0
+            status: int = options.action(options) or 0
         except SimfrontError as error:
-            status = _fail(error, as_json="--json" in arguments)
+            status = _fail(error, as_json=as_json)
         except MemoryError:
             remedy = "use fewer GPUs or rows, and leave out --flows and --exact"
-            status = _fail(refuse("out-of-memory", "ran out of memory", remedy), as_json="--json" in arguments)
+            status = _fail(refuse("out-of-memory", "ran out of memory", remedy), as_json=as_json)
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("simfront: interrupted", file=sys.stderr)
         return _INTERRUPTED
-    except BrokenPipeError:
+    except OSError as error:  # Files are dealt with where they are opened, which leaves standard output.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
-        return _BROKEN_PIPE
+        if isinstance(error, BrokenPipeError):
+            return _BROKEN_PIPE
+        print(refuse("unwritable", f"cannot go on: {error}", "check the disk, and where output goes"), file=sys.stderr)
+        return 1
     return status
 
 
@@ -50,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"simfront {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (run, generate, topo):
+    for command in (run, check, guard, generate, topo):
         command.add_to(commands)
     return parser
 

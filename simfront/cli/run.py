@@ -10,6 +10,7 @@ from simfront.cli.common import (
     add_command,
     add_job_flags,
     job_flags,
+    output_folder,
     quantity,
     say_written,
     show,
@@ -29,7 +30,7 @@ def add_to(commands: Commands) -> None:
     add = parser.add_argument
     add("-w", "--workload", action=Once, help="a SimAI workload file (it may be gzipped), or a bundled one")
     add("-n", "--cluster", action=Once, required=True, help=CLUSTER_HELP)
-    add("-o", "--output", type=Path, metavar="DIR", help="write the JSON, CSVs and SimAI's EndToEnd.csv here")
+    add("-o", "--output", type=output_folder, metavar="DIR", help="write the JSON, CSVs and SimAI's EndToEnd.csv here")
     add("--profile", metavar="NAME", help="nccl (the default), ideal, or simai (the default with -c)")
     add("--exact", action="store_true", help="take no shortcuts: every rank has its own timeline")
     add("--flows", action="store_true", help="run collectives step by step; for small cases")
@@ -65,9 +66,10 @@ def _run(options: argparse.Namespace) -> None:
     from simfront.report.files import check_writable, write_files
     from simfront.report.result import FILE_NAMES
 
+    as_simai = options.conf is not None and (options.profile or "simai").lower() == "simai"
     if options.output is not None:
-        check_writable(options.output.expanduser(), FILE_NAMES)
-    elif options.conf is not None:
+        check_writable(options.output, FILE_NAMES)
+    elif as_simai:
         check_writable(Path(), [FILE_NAME])
     result = run(
         Job(**job) if options.workload is None else options.workload,
@@ -88,7 +90,7 @@ def _run(options: argparse.Namespace) -> None:
     written = []
     if options.output is not None:
         written = result.write(options.output)
-    elif options.conf is not None:
+    elif as_simai:
         written = write_files(Path(), {FILE_NAME: result._end_to_end()})
     show(result.to_dict(), "show_result", as_json=options.json)
     say_written(written)

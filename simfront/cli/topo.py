@@ -2,9 +2,9 @@
 
 import argparse
 import sys
-from pathlib import Path
 
-from simfront.cli.common import CLUSTER_HELP, Commands, add_command, print_json, say_written, show
+from simfront.cli.common import CLUSTER_HELP, Commands, add_command, output_file, print_json, say_written, show
+from simfront.diagnostics import refuse
 
 
 def add_to(commands: Commands) -> None:
@@ -17,7 +17,8 @@ def add_to(commands: Commands) -> None:
     examples = ["simfront topo export hpn32 -o hpn32.topo"]
     parser = add_command(actions, "export", "write a cluster as a SimAI topology file", examples, _export)
     parser.add_argument("cluster", help=CLUSTER_HELP)
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write")
+    parser.add_argument("-o", "--output", type=output_file, required=True, metavar="FILE", help="the file to write")
+    parser.add_argument("--force", action="store_true", help="write the file even if SimAI could not load it")
 
 
 def _list(options: argparse.Namespace) -> None:
@@ -40,11 +41,15 @@ def _show(options: argparse.Namespace) -> None:
 
 def _export(options: argparse.Namespace) -> None:
     from simfront import load_cluster
-    from simfront.formats.simai_topology import export_losses, write_topology
+    from simfront.checks.fix import cluster_for_export
+    from simfront.formats.simai_topology import write_topology
     from simfront.report.files import write_files
 
+    if options.output.suffix.lower() == ".toml":
+        message = "export writes SimAI's format, and a .toml file would be read back as a cluster file"
+        raise refuse("unknown-format", message, "use another ending, such as .topo", str(options.output))
     cluster = load_cluster(options.cluster)
-    diagnostics = cluster.diagnostics + export_losses(cluster)
+    diagnostics = cluster_for_export(cluster, force=options.force)
     written = write_files(options.output.parent, {options.output.name: write_topology(cluster)})
     if options.json:
         print_json(cluster.to_dict() | {"diagnostics": [found.to_dict() for found in diagnostics]})

@@ -17,6 +17,8 @@ from simfront.diagnostics import Findings, plural
 from simfront.hardware import accelerator
 from simfront.units import format_bit_rate
 
+_MOST_HALVINGS = 4  # from 400G down to 25G
+
 
 def build_hpn(name: str, spec: Spec, findings: Findings) -> Cluster:
     gpus, rails = spec.gpus, min(spec.gpus_per_host, spec.gpus)
@@ -59,6 +61,7 @@ def build_hpn(name: str, spec: Spec, findings: Findings) -> Cluster:
     is_nvswitch[gpus:first_tor] = True
     graph = Graph(
         gpus=gpus,
+        gpus_per_host=rails,
         is_nvswitch=is_nvswitch,
         ends=np.concatenate(cables).astype(np.int32),
         rate_bytes_per_s=np.repeat(rates, counts),
@@ -67,7 +70,6 @@ def build_hpn(name: str, spec: Spec, findings: Findings) -> Cluster:
     return Cluster(
         name=name,
         gpu=spec.gpu,
-        gpus_per_host=rails,
         graph=graph,
         routing=spec.routing,
         file=findings.file,
@@ -82,11 +84,12 @@ def _fan(lower: Ints, first_upper: Ints, count: int, stride: int = 1) -> Ints:
 
 
 def _uplinks(spec: Spec, downlink_bytes_per_s: float, findings: Findings) -> tuple[int, float]:
-    """Return the number and the rate of a ToR's uplinks. Oversubscription removes cables before it slows them."""
+    """Return the number and the rate of a ToR's uplinks. To meet a ratio, prefer rates that exist: halve `uplink`."""
     if spec.oversubscription is None:
         return spec.aggs_per_plane, spec.uplink
     capacity = downlink_bytes_per_s / spec.oversubscription
-    count = math.ceil(round(capacity / spec.uplink, 9)) or 1
+    counts = [round(capacity / spec.uplink * 2**halvings, 9) for halvings in range(_MOST_HALVINGS + 1)]
+    count = math.ceil(next((count for count in counts if count.is_integer()), counts[0])) or 1
     findings.note(
         "uplinks-sized",
         f"for {spec.oversubscription:g}:1 oversubscription each ToR has {plural(count, 'uplink')} of "

@@ -26,6 +26,7 @@ class Graph:
     """GPUs are the first nodes. Cable c is two directed links: 2c from `ends[c, 0]` to `ends[c, 1]`, 2c + 1 back."""
 
     gpus: int
+    gpus_per_host: int
     is_nvswitch: Bools  # per node
     ends: Ints
     rate_bytes_per_s: Floats  # per cable, in each direction
@@ -62,11 +63,21 @@ class Graph:
 
     @cached_property
     def link_tier(self) -> Ints:
-        return np.repeat(self.kind[self.ends].max(axis=1), 2)
+        tier = self.kind[self.ends].max(axis=1)
+        between_hosts = (tier == GPU) & (np.ptp(self.ends // self.gpus_per_host, axis=1) > 0)
+        return np.repeat(np.where(between_hosts, TOR, tier), 2)
 
     @cached_property
     def link_is_nvlink(self) -> Bools:
         return self.link_tier <= NVSWITCH
+
+    @cached_property
+    def last_between_its_ends(self) -> Bools:
+        """Per cable: whether no later one joins the same two nodes."""
+        pair = self.ends.min(axis=1).astype(np.int64) * self.nodes + self.ends.max(axis=1)
+        last = np.zeros(len(pair), bool)
+        last[len(pair) - 1 - np.unique(pair[::-1], return_index=True)[1]] = True
+        return last
 
     def node_name(self, node: int) -> str:
         return f"{KIND_NAMES[self.kind[node]]}{node}"
@@ -98,16 +109,20 @@ class Cluster:
 
     name: str
     gpu: str | None
-    gpus_per_host: int
     graph: Graph
     routing: str = "ecmp"
     file: str | None = None
     line: int | None = None  # of a topology file's header
+    cable_lines: Ints | None = None
     diagnostics: tuple[Diagnostic, ...] = ()
 
     @property
     def gpus(self) -> int:
         return self.graph.gpus
+
+    @property
+    def gpus_per_host(self) -> int:
+        return self.graph.gpus_per_host
 
     @property
     def hosts(self) -> int:

@@ -17,27 +17,26 @@ class Relayed(NamedTuple):
     source: Ints
     target: Ints
     first_leg: Ints
-    forced: bool  # some hop had no path of its own
+    helpers: Ints | None = None  # per hop, if any has no path of its own: the neighbours that could forward it, or 0
 
 
-def chain(source: Ints, near: Ints, far: Ints, target: Ints, *, forced: bool = False) -> Relayed:
+def chain(source: Ints, near: Ints, far: Ints, target: Ints, helpers: Ints | None = None) -> Relayed:
     """Send each hop from source to near to far to target, leaving out the legs that go nowhere."""
     if np.array_equal(source, near) and np.array_equal(far, target):
-        return Relayed(source, target, np.arange(len(source) + 1), forced)
+        return Relayed(source, target, np.arange(len(source) + 1), helpers)
     stops = np.column_stack([source, near, far, target])
     moves = stops[:, :-1] != stops[:, 1:]
-    return Relayed(stops[:, :-1][moves], stops[:, 1:][moves], offsets(moves.sum(axis=1)), forced)
+    return Relayed(stops[:, :-1][moves], stops[:, 1:][moves], offsets(moves.sum(axis=1)), helpers)
 
 
-def relay(router: Router, source: Ints, target: Ints, *, keep_to_rail: bool) -> Relayed:
-    """Forward through a neighbour where a hop has no path.
+def relay(router: Router, source: Ints, target: Ints, turn: Ints, *, keep_to_rail: bool) -> Relayed:
+    """Forward through a neighbour where a hop has no path. Where several could, a hop's `turn` picks one.
 
     With `keep_to_rail`, also where the neighbour on the target's rail has a shorter one (NCCL's PXN).
     """
     per_host, gpus = router.cluster.gpus_per_host, router.cluster.gpus
     near, far = source.copy(), target.copy()
     length = router.measure(source, target)["length"]
-    forced = bool((length == NO_PATH).any())
 
     def on_rail(gpu: Ints, rail: Ints) -> Ints:
         neighbour = gpu - gpu % per_host + rail % per_host
@@ -55,15 +54,23 @@ def relay(router: Router, source: Ints, target: Ints, *, keep_to_rail: bool) -> 
         near[hops[better]] = via[better]
 
     lost = np.flatnonzero(length == NO_PATH)
-    # Try the target's rail first, then the other pairs of neighbours; each GPU starts at its own, to spread the load.
-    for shift in range(min(per_host * per_host, _MOST_TRIES)):
-        if not len(lost):
+    helpers = np.zeros(len(source), np.int64) if len(lost) else None
+    # Try the target's rail, then any rail from end to end, then ever more distant pairs of rails.
+    for rails, offset in [
+        (1, 0),
+        *((per_host, offset) for offset in range(max(_MOST_TRIES // per_host, 1))[:per_host]),
+    ]:
+        if helpers is None or not len(lost):
             break
-        a = on_rail(source[lost], target[lost] + shift % per_host)
-        b = on_rail(target[lost], target[lost] + shift % per_host + shift // per_host)
-        works = joined(source[lost], a) & joined(a, b) & joined(b, target[lost])
-        near[lost[works]], far[lost[works]] = a[works], b[works]
-        lost = lost[~works]
+        rail = (target[lost, None] + np.arange(rails)).ravel()
+        first, last = np.repeat(source[lost], rails), np.repeat(target[lost], rails)
+        a, b = on_rail(first, rail), on_rail(last, rail + offset)
+        works = (joined(first, a) & joined(a, b) & joined(b, last)).reshape(-1, rails)
+        helpers[lost] = count = works.sum(axis=1)
+        solved = count > 0
+        pick = np.flatnonzero(works)[offsets(count)[:-1][solved] + turn[lost[solved]] % count[solved]]
+        near[lost[solved]], far[lost[solved]] = a[pick], b[pick]
+        lost = lost[~solved]
     if len(lost):
         raise router.no_path(int(source[lost[0]]), int(target[lost[0]]))
-    return chain(source, near, far, target, forced=forced)
+    return chain(source, near, far, target, helpers)

@@ -9,13 +9,15 @@ import numpy as np
 from simfront.arrays import Floats, offsets
 from simfront.cluster import paths
 from simfront.cluster.model import Cluster
-from simfront.cluster.relays import relay
+from simfront.cluster.relays import Relayed, relay
 from simfront.cluster.routing import FIRST_PORT, Loads, Router, make_legs
 from simfront.collectives import stepwise
-from simfront.collectives.patterns import chain_sums, pattern, rail_aligned
+from simfront.collectives.patterns import Pattern, chain_sums, pattern, rail_aligned
 from simfront.collectives.traffic import Flows, Request, Stopwatch, Traffic
 from simfront.diagnostics import Findings
 from simfront.workload.rows import Op
+
+_MOST_HELPERS = 16
 
 
 class WireProtocol(NamedTuple):
@@ -75,6 +77,11 @@ class _Planner:
             self._findings.note("forwarded", message)
 
 
+def _relayed(router: Router, shape: Pattern, *, keep_to_rail: bool) -> Relayed:
+    turn = np.repeat(shape.number, shape.source.shape[1])
+    return relay(router, shape.source.ravel(), shape.target.ravel(), turn, keep_to_rail=keep_to_rail)
+
+
 class _Plan:
     """Latency, then the transfer at the rate that the links allow."""
 
@@ -86,13 +93,15 @@ class _Plan:
         # Inside a host the connections would all take the same links, so one channel stands for them.
         leaves_host = (shape.source // per_host != shape.target // per_host).any(axis=1)
         shape = shape._replace(weight=shape.weight * np.where(leaves_host, 1, planner.connections))
-        self._pattern = shape = shape.repeated(np.where(leaves_host, planner.connections, 1))
-
+        shape = shape.repeated(np.where(leaves_host, planner.connections, 1))
         is_ring = shape.algorithm == "ring"
-        hops = relay(
-            router, shape.source.ravel(), shape.target.ravel(), keep_to_rail=is_ring or profile.all_keep_to_rail
-        )
-        planner.forwarded |= hops.forced
+        hops = _relayed(router, shape, keep_to_rail=is_ring or profile.all_keep_to_rail)
+        if hops.helpers is not None:  # Split the channels that need forwarding among all the neighbours that can.
+            planner.forwarded = True
+            copies = np.clip(hops.helpers.reshape(shape.source.shape).max(axis=1), 1, _MOST_HELPERS)
+            shape = shape._replace(weight=shape.weight / copies).repeated(copies)
+            hops = _relayed(router, shape, keep_to_rail=is_ring or profile.all_keep_to_rail)
+        self._pattern = shape
         self._first_leg = hops.first_leg
         channel_legs = hops.first_leg[:: shape.source.shape[1]]
         number = np.repeat(shape.number, np.diff(channel_legs))

@@ -23,8 +23,9 @@ _MOST_LEGS = 2**19
 
 class _Sample(NamedTuple):
     loads: Loads  # of each channel, on average
-    link_s: Floats  # per call drawn, and per byte of the buffer: the busiest link's time
+    link_s: Floats  # [call drawn, channel], per byte of the buffer: the busiest link's time
     chunk_s: Floats  # and the slowest chunk's
+    uniform: bool  # every hop of every step takes the same time
 
 
 class Estimate:
@@ -32,6 +33,7 @@ class Estimate:
         self._collective, self._calls = collective, calls
         fixed_s, forwarding = map(collective.per_hop, collective.waits(*collective.first_step))
         self._hop = float(fixed_s.max()), float(forwarding.max())
+        self._same_waits = bool(np.ptp(fixed_s) == 0)
         self._chain_forwarding = float(chain_sums(forwarding, collective.pattern.steps).max())
         self.latency_s = float(chain_sums(fixed_s, collective.pattern.steps).max())
 
@@ -45,10 +47,23 @@ class Estimate:
 
     def time_s(self, size_bytes: int) -> float:
         """The mean over calls."""
+        return float(self._times_s(size_bytes).max(axis=1).mean())
+
+    def relative_times(self, size_bytes: int) -> Floats:
+        """How long each channel moves, as a share of the slowest."""
+        moving_s = self._times_s(size_bytes).mean(axis=0) - self.first_wait_s(size_bytes)
+        return np.asarray(moving_s / moving_s.max() if moving_s.max() > 0 else np.ones(len(moving_s)))
+
+    @property
+    def is_exact(self) -> bool:
+        """On one path with equal hops, the steps keep in time."""
+        return not self._collective.forks and self._same_waits and self._sample.uniform
+
+    def _times_s(self, size_bytes: int) -> Floats:
         buffer_bytes, packet_bytes = self._collective.sizes(size_bytes)
         link_s = self.first_wait_s(size_bytes) + buffer_bytes * self._sample.link_s
         chunk_s = self.latency_s + packet_bytes * self._chain_forwarding + buffer_bytes * self._sample.chunk_s
-        return float(np.maximum(link_s, chunk_s).mean())
+        return np.asarray(np.maximum(link_s, chunk_s))
 
     @cached_property
     def _sample(self) -> _Sample:
@@ -82,11 +97,13 @@ class Estimate:
             channel, link = np.concatenate([channel, mean_channel]), np.concatenate([link, mean.link])
             load = np.concatenate([load, mean_load])
         chunk_s = np.array([_slowest_chunk(hop_s, pattern.steps) for hop_s in collective.per_hop(leg_s)])
-        return _Sample(Loads.summed(channel, link, load), link_s.max(axis=1), chunk_s)
+        loads = Loads.summed(channel, link, load)
+        busiest_s = np.maximum.reduceat(link_s[:, loads.link], loads.start[:-1], axis=1)
+        return _Sample(loads, busiest_s, chunk_s, bool(np.allclose(leg_s, leg_s.max(), rtol=1e-9, atol=0)))
 
 
-def _slowest_chunk(hop_s: Floats, steps: int) -> float:
+def _slowest_chunk(hop_s: Floats, steps: int) -> Floats:
     """`hop_s[step, channel, hop]` covers the first steps. The chunk that starts at hop h is at h + s in step s."""
     mean_s = hop_s.mean(axis=0)
     luck_s = sum(np.roll(step_s - mean_s, -step, axis=1) for step, step_s in enumerate(hop_s))
-    return float((chain_sums(mean_s, steps) + (steps / len(hop_s)) ** 0.5 * luck_s).max())
+    return np.asarray((chain_sums(mean_s, steps) + (steps / len(hop_s)) ** 0.5 * luck_s).max(axis=1))

@@ -1,6 +1,6 @@
 """A rehashed collective as one flow per channel, held to the pace that it keeps when it is alone.
 
-On hashed paths, chunks that collide bunch up and collide again, which the estimate misses by up to a third. So where it
+Where hops differ, chunks bunch up at the slow ones, which the estimate misses by up to a half. So where it
 is cheap, a rehearsal runs the first steps flow by flow, and the estimate is scaled by how far off it was for them.
 """
 
@@ -35,7 +35,8 @@ class PacedPlan:
         wire_bytes = self.flows.share * self._collective.sizes(size_bytes)[0]
         wait_s = self._estimate.first_wait_s(size_bytes)
         moving_s = self._alone_s(size_bytes) - wait_s
-        return [Traffic(self._collective.pattern.algorithm, wire_bytes, np.full(len(wire_bytes), wait_s), moving_s)]
+        algorithm, pace = self._collective.pattern.algorithm, self._estimate.relative_times(size_bytes)
+        return [Traffic(algorithm, wire_bytes, np.full(len(wire_bytes), wait_s), moving_s, pace)]
 
     def _alone_s(self, size_bytes: int) -> float:
         if self._rehearsal is None:
@@ -54,7 +55,7 @@ class PacedPlan:
     def _rehearsal(self) -> tuple[Estimate, list[StepwisePlan]] | None:
         collective, steps = self._collective, self._collective.pattern.steps
         affordable = _REHEARSAL_FLOWS // len(collective.channel)
-        if not collective.forks or steps == 1 or affordable < min(steps, _FEWEST_STEPS):
+        if self._estimate.is_exact or steps == 1 or affordable < min(steps, _FEWEST_STEPS):
             return None
         if affordable >= steps:
             calls = min(self._calls, affordable // steps, _MOST_CALLS)

@@ -74,6 +74,12 @@ def rotated(counts: Ints) -> Ints:
     return order
 
 
+def via_rail(source: Ints, target: Ints, gpus_per_host: int, gpus: int) -> Ints:
+    """SimAI's PXN: the GPU by which each hop leaves its host, which is the one on the target's rail."""
+    on_rail = source - source % gpus_per_host + target % gpus_per_host
+    return np.where((on_rail != target) & (on_rail < gpus), on_rail, source)
+
+
 def _places(counts: Ints) -> tuple[Ints, Ints, Ints]:
     """For each member: its host's first member, its host's member count, and its place among them."""
     first = np.repeat(offsets(counts)[:-1], counts)

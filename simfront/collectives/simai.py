@@ -4,24 +4,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simfront.arrays import Bools, Ints
-from simfront.cluster.model import Cluster, Graph
+from simfront.arrays import Ints
+from simfront.cluster.model import Cluster
 from simfront.cluster.relays import Relayed, chain
 from simfront.cluster.routing import Router
 from simfront.collectives.estimate import Estimate
 from simfront.collectives.nvls import NvlsPlan
 from simfront.collectives.paced import PacedPlan
 from simfront.collectives.packets import REDUCTION_S, Packets
-from simfront.collectives.patterns import Pattern, pattern, rotated
+from simfront.collectives.patterns import Pattern, pattern, rotated, via_rail
 from simfront.collectives.rehashed import Rehashed, StepwisePlan
 from simfront.collectives.traffic import Plan, Request, Stopwatch
 from simfront.diagnostics import Findings
 from simfront.units import format_time
+from simfront.workload.as_simai import NVLS_GPUS, NVLS_RANKS
 from simfront.workload.layout import Group
 from simfront.workload.rows import Op
-
-_NVLS_GPUS = ("H100", "H800")
-_NVLS_RANKS = 8
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,7 +45,7 @@ class _Planner:
             steps,
         )
         self._packets = Packets(payload_bytes=profile.payload_bytes, send_latency_s=profile.send_latency_s)
-        self._usable = _last_of_parallel_cables(cluster.graph)
+        self._usable = cluster.graph.last_between_its_ends
         self._router = Router(cluster, seed, self._usable)
         self._unused = {name for name, on in (("NVLS", profile.nvls), ("PXN", profile.pxn)) if on}
         self.capacity = self._packets.capacity(cluster.graph.link_rate)
@@ -108,9 +106,7 @@ class _Planner:
         source, target = shape.source.ravel(), shape.target.ravel()
         if not (self._profile.pxn and op in (Op.ALLREDUCE, Op.REDUCESCATTER)):
             return chain(source, source, target, target)
-        per_host = self._cluster.gpus_per_host
-        on_rail = source - source % per_host + target % per_host
-        near = np.where((on_rail != target) & (on_rail < self._cluster.gpus), on_rail, source)
+        near = via_rail(source, target, self._cluster.gpus_per_host, self._cluster.gpus)
         if (near != source).any():
             self._unused.discard("PXN")
         return chain(source, near, target, target)
@@ -119,7 +115,7 @@ class _Planner:
         """Return each member's link to its NVSwitch, if SimAI would choose NVLS and the group can run it."""
         graph, members = self._cluster.graph, request.members
         chosen = self._profile.nvls and request.op is Op.ALLREDUCE and request.group is Group.TP
-        if not (chosen and members.shape[1] >= _NVLS_RANKS and self._cluster.gpu in _NVLS_GPUS):
+        if not (chosen and members.shape[1] >= NVLS_RANKS and self._cluster.gpu in NVLS_GPUS):
             return None
         links = np.flatnonzero(graph.is_nvswitch[graph.link_target] & np.repeat(self._usable, 2))
         links = links[np.argsort(graph.link_target[links], kind="stable")]
@@ -132,10 +128,3 @@ class _Planner:
         message = "SimAI would choose NVLS for a TP group that shares no NVSwitch, and stall; ran a ring instead"
         self._findings.warning("nvls-impossible", message, "unset AS_NVLS_ENABLE", scope="simai")
         return None
-
-
-def _last_of_parallel_cables(graph: Graph) -> Bools:
-    pair = graph.ends.min(axis=1).astype(np.int64) * graph.nodes + graph.ends.max(axis=1)
-    usable = np.zeros(len(pair), bool)
-    usable[len(pair) - 1 - np.unique(pair[::-1], return_index=True)[1]] = True
-    return usable

@@ -59,9 +59,12 @@ class Traffic(NamedTuple):
     wire_bytes: Floats  # per hop, with headers and flags
     delay_s: Floats  # between being ready and moving
     shortest_s: float = 0.0  # no flow moves for less time than this, however free its links are
+    pace: Floats | None = None  # the share of `shortest_s` that each flow needs, where groups differ
 
-    def of_flows(self, flows: Ints) -> "Traffic":
-        return self._replace(wire_bytes=self.wire_bytes[flows], delay_s=self.delay_s[flows])
+    def of_flows(self, flows: Ints, standing_for: Ints) -> "Traffic":
+        """Return the traffic of some flows, which start and end together with those that they stand for."""
+        shortest_s = self.shortest_s * (1.0 if self.pace is None else float(self.pace[standing_for].max()))
+        return Traffic(self.algorithm, self.wire_bytes[flows], self.delay_s[flows], shortest_s)
 
 
 # Runs flows on an empty network, and returns when the last one finishes.
@@ -86,7 +89,7 @@ class Request(NamedTuple):
     op: Op
     group: Group
     members: Ints  # a row of GPUs per group; for a transfer, a sender and a receiver
-    calls: int  # in an iteration
+    calls: int  # that make flows, in an iteration
 
 
 class Planner(Protocol):

@@ -23,7 +23,7 @@ class Clock:
         if site.batch is None or site.traffic is None:
             self.env.timeout(site.alone_s).callbacks.append(lambda _: then())
             return
-        _, wire_bytes, delay_s, shortest_s = site.traffic
+        _, wire_bytes, delay_s, shortest_s, _ = site.traffic
         self._running[site.batch] = site, self.env.now, then
         self._network.start(site.batch, float(self.env.now), wire_bytes, delay_s, shortest_s)
 

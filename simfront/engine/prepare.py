@@ -113,7 +113,8 @@ def _route(
     if not by_size:
         return None
 
-    plan = planner.plan(Request(route.op, route.group, members, calls.total()), partial(_stopwatch, planner.capacity))
+    with_flows = sum(count for size, count in calls.items() if size >= shortcuts.small_bytes)
+    plan = planner.plan(Request(route.op, route.group, members, with_flows or 1), partial(stopwatch, planner.capacity))
     small_s = plan.latency_s if shortcuts.small_latency_s is None else shortcuts.small_latency_s
     for size in [size for size in by_size if size < shortcuts.small_bytes]:
         for site in (site for row in by_size.pop(size) for site in row):
@@ -123,12 +124,19 @@ def _route(
 
     sites.link_bytes += plan.flows.link_bytes(float(sum(size * calls[size] for size in by_size)), len(sites.link_bytes))
     parts = [plan.flows.of_groups(party.groups) for party in found]
+    owned = [kept for _, kept in parts]
     if not shortcuts.exact:
         delay_s = np.sum([option.delay_s for option in plan.options(max(by_size))], axis=0)
         folded = [fold_flows(flows, delay_s[kept], planner.capacity) for flows, kept in parts]
         parts = [(flows, kept[member]) for (flows, member), (_, kept) in zip(folded, parts, strict=True)]
     sizes = [
-        _Size(rows, [[option.of_flows(kept) for _, kept in parts] for option in plan.options(size)])
+        _Size(
+            rows,
+            [
+                [option.of_flows(kept, own) for (_, kept), own in zip(parts, owned, strict=True)]
+                for option in plan.options(size)
+            ],
+        )
         for size, rows in by_size.items()
     ]
     return _Routed([flows for flows, _ in parts], sizes)
@@ -136,15 +144,16 @@ def _route(
 
 def _time(network: Network, batches: list[int], traffic: list[Traffic]) -> list[float]:
     """Run batches together on an idle network, and return when each ends."""
-    for batch, (_, wire_bytes, delay_s, shortest_s) in zip(batches, traffic, strict=True):
-        network.start(batch, 0.0, wire_bytes, delay_s, shortest_s)
+    for batch, part in zip(batches, traffic, strict=True):
+        network.start(batch, 0.0, part.wire_bytes, part.delay_s, part.shortest_s)
     ends: dict[int, float] = {}
     while finished := network.advance(math.inf):
         ends |= dict.fromkeys(finished, network.now_s)
     return [ends[batch] for batch in batches]
 
 
-def _stopwatch(capacity: Floats, flows: Flows, traffic: Traffic) -> float:
+def stopwatch(capacity: Floats, flows: Flows, traffic: Traffic) -> float:
+    """Return how long flows take on an empty network."""
     network = Network(capacity)
     return _time(network, [network.add(*flows.loads, flows.weight, flows.order)], [traffic])[0]
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from simfront.arrays import Floats
 from simfront.collectives.traffic import Planner
-from simfront.engine.lanes import lanes_of_ranks
+from simfront.diagnostics import Findings
+from simfront.engine.lanes import lanes_of_ranks, lies_evenly
 from simfront.engine.prepare import prepare
 from simfront.engine.sites import Shortcuts, Site
 from simfront.engine.timeline import BUBBLE, Lane, Timeline
@@ -16,6 +17,7 @@ from simfront.progress import Progress
 from simfront.workload.program import Collective, Program
 
 CAUSES = ("compute", "tp", "cp", "ep", "dp", "pp", BUBBLE)
+_MOST_CALLS_BY_RANK = 500_000  # some seconds of work
 
 
 class Calls(NamedTuple):
@@ -41,16 +43,28 @@ class Cells(NamedTuple):
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Outcome:
     iteration_s: float
-    breakdown_s: dict[str, float]  # the mean over ranks
+    breakdown_s: dict[str, float]  # the mean over stages
     calls: list[Calls]
     link_bytes: Floats
     rank0: Cells
 
 
+def needs_own_lanes(program: Program, gpus_per_host: int, findings: Findings) -> bool:
+    """Whether groups differ too much to advance together, and there is time to let each rank go its own way."""
+    if lies_evenly(program.layout, gpus_per_host):
+        return False
+    calls = sum(program.call_counts(program.cell_runs(0)).values()) + 2 * program.schedule.sends(0, backward=False)
+    if calls * program.layout.world_size <= _MOST_CALLS_BY_RANK:
+        return True
+    message = "groups straddle hosts unevenly, and each was made to wait for the slowest of its stage at every call"
+    findings.warning("lanes-too-coarse", message, "pass --exact for each rank's own time, which may be shorter")
+    return False
+
+
 def simulate(
     program: Program, planner: Planner, shortcuts: Shortcuts, progress: Progress, *, newest_first: bool
 ) -> Outcome:
-    lane_of = lanes_of_ranks(program.layout, exact=shortcuts.exact)
+    lane_of = lanes_of_ranks(program.layout, per_rank=shortcuts.exact or shortcuts.lane_per_rank)
     sites = prepare(program, lane_of, planner, shortcuts, progress)
     timeline = Timeline(program, sites, lane_of, newest_first=newest_first)
     iteration_s = timeline.run(progress)
@@ -60,10 +74,11 @@ def simulate(
         stage: float((program.cell_runs(at) * program.table.compute_s).sum()) for stage, at in distinct.items()
     }
     breakdown_s = dict.fromkeys(CAUSES, 0.0)
-    for lane in timeline.lanes:
+    # A stage is represented by the lane that finishes it.
+    for lane in {lane.stage: lane for lane in sorted(timeline.lanes, key=lambda lane: lane.end_s or 0.0)}.values():
         parts = _breakdown(lane, timeline, iteration_s) | {"compute": compute_s[program.stages[lane.stage]]}
         for cause, seconds in parts.items():
-            breakdown_s[cause] += seconds * lane.ranks / len(lane_of)
+            breakdown_s[cause] += max(seconds, 0.0) / program.layout.pp
     return Outcome(
         iteration_s=float(iteration_s),
         breakdown_s=breakdown_s,
@@ -105,4 +120,4 @@ def _cells(lane: Lane, timeline: Timeline, iteration_s: float) -> Cells:
     for made, (cell, issued_s) in lane.issued.items():
         total_s[cell] += made.ended_s - issued_s
     parts = _breakdown(lane, timeline, iteration_s)
-    return Cells(runs, exposed_s, total_s, parts["pp"], parts[BUBBLE])
+    return Cells(runs, exposed_s, total_s, parts["pp"], parts[BUBBLE] if timeline.program.layout.pp > 1 else 0.0)

@@ -16,6 +16,7 @@ class Shortcuts(NamedTuple):
     exact: bool
     small_bytes: int
     small_latency_s: float | None
+    lane_per_rank: bool = False
 
 
 @dataclass(slots=True, kw_only=True, eq=False)

@@ -51,7 +51,9 @@ def read_cluster_file(text: Text, findings: Findings) -> ClusterFile:
         findings.error("bad-version", message, f"write `version = {VERSION}`, or upgrade simfront", lines_of("version"))
     settings: dict[str, Any] = {}
     for key, value in table.items():
-        if key.lower() not in _OWN_KEYS:
+        if key.lower() in settings:
+            findings.error("repeated-key", f"{key.lower()} is given twice", "remove one of them", lines_of(key))
+        elif key.lower() not in _OWN_KEYS:
             settings |= read_setting(key, str(value), findings, lines_of(key))
     family = str(own["family"]) if "family" in own else None
     return ClusterFile(family, lines_of("family"), str(own.get("description", "")), settings)

@@ -1,56 +1,75 @@
-"""SimAI.conf. Of its settings, only the packet size bears on a flow-level model."""
+"""SimAI.conf: keys with their values, among words that SimAI skips."""
 
 from typing import NamedTuple
 
-from simfront.diagnostics import Diagnostic, Findings, quote
+from simfront.diagnostics import Diagnostic, Findings, SimfrontError, quote
 from simfront.formats.text import Text
 from simfront.formats.words import number, whole
 
-_PAYLOAD = "PACKET_PAYLOAD_SIZE"
+PAYLOAD = "PACKET_PAYLOAD_SIZE"
+RATE_MAPS = ("KMIN_MAP", "KMAX_MAP", "PMAX_MAP")
+OUTPUT_FILES = ("FCT_OUTPUT_FILE", "PFC_OUTPUT_FILE", "TRACE_OUTPUT_FILE")
 _PAYLOAD_IF_ABSENT = 1000
 # Settings that would change SimAI's answer: the value at which they do not, and what is left out otherwise.
 _NOT_MODELLED = {
-    "CC_MODE": (1, "congestion control other than DCQCN, or the larger headers that it may bring,"),
+    "CC_MODE": (1, "congestion control other than DCQCN, or the larger headers that it may bring"),
     "ERROR_RATE_PER_LINK": (0, "packet loss"),
     "LINK_DOWN": (0, "a failing link"),
 }
-_FAMILIAR = {
-    _PAYLOAD,
-    *_NOT_MODELLED,
-    "ENABLE_QCN",
-    "KMAX_MAP",
-    "BUFFER_SIZE",
-    "FCT_OUTPUT_FILE",
-    "SIMULATOR_STOP_TIME",
-}
+KEYS = {PAYLOAD, *RATE_MAPS, *OUTPUT_FILES, *_NOT_MODELLED, "ENABLE_QCN", "BUFFER_SIZE", "SIMULATOR_STOP_TIME"}
+
+
+class Setting(NamedTuple):
+    line: int
+    field: int
+    spelling: str
+    values: list[str]  # the words up to the next of KEYS
+    commented: bool
 
 
 class Conf(NamedTuple):
+    """`settings` has every occurrence of each key. Of them all, only the packet size bears on a flow-level model."""
+
+    settings: dict[str, list[Setting]]
     payload_bytes: int
     diagnostics: tuple[Diagnostic, ...]
+
+    def get(self, key: str) -> Setting | None:
+        return next((setting for setting in self.settings.get(key, [])[::-1] if not setting.commented), None)
 
 
 def read_conf(text: Text) -> Conf:
     findings = Findings(text.name)
-    words = [(at, word) for at, line in text.lines() for word in line.partition("#")[0].split()]
-    settings = {
-        key.upper(): (at, value)
-        for (at, key), (_, value) in zip(words, [*words[1:], (0, "")], strict=False)
-        if key.upper() in _FAMILIAR
-    }
+    conf = Conf(_settings(text), _PAYLOAD_IF_ABSENT, ())
     payload = None
-    if not settings:
+    if not conf.settings:
         findings.error("not-a-conf", "the file has none of SimAI's settings", "give SimAI.conf, or leave out -c", [1])
-    elif _PAYLOAD not in settings:
-        message = f"{_PAYLOAD} is absent, so packets carry {_PAYLOAD_IF_ABSENT} bytes, as in SimAI"
-        findings.note("conf-default", message, f"add `{_PAYLOAD} 9000`", scope="simai")
-    else:
-        at, word = settings[_PAYLOAD]
-        if (payload := whole(word, 1, 2**20)) is None:
-            findings.error("bad-number", f"{_PAYLOAD} is {quote(word)}", "give a number of bytes, such as 9000", [at])
+    elif (setting := conf.get(PAYLOAD)) is None:
+        message = f"{PAYLOAD} is absent, so packets carry {_PAYLOAD_IF_ABSENT} bytes, as in SimAI"
+        findings.note("conf-default", message, f"add `{PAYLOAD} 9000`", [1], "simai")
+    elif (payload := whole(word := "".join(setting.values[:1]), 1, 2**20)) is None:
+        remedy = "give a number of bytes, such as 9000"
+        findings.error("bad-number", f"{PAYLOAD} is {quote(word)}", remedy, [setting.line], field=setting.field + 1)
     for key, (harmless, what) in _NOT_MODELLED.items():
-        if key in settings and number(settings[key][1]) != harmless:
-            message = f"{what} is not modelled, so {key} was ignored"
-            findings.warning("conf-ignored", message, f"set it to {harmless} to compare", [settings[key][0]], "simai")
-    findings.stop_on_errors()
-    return Conf(payload or _PAYLOAD_IF_ABSENT, findings.diagnostics())
+        if (setting := conf.get(key)) and number("".join(setting.values[:1])) != harmless:
+            message, remedy = f"simfront ignores {key}: it does not model {what}", f"set {key} to {harmless} to compare"
+            findings.warning("conf-ignored", message, remedy, [setting.line], "simai", setting.field + 1)
+    diagnostics = text.with_excerpts(findings.diagnostics())
+    if findings.failed:
+        raise SimfrontError(diagnostics)
+    return conf._replace(payload_bytes=payload or _PAYLOAD_IF_ABSENT, diagnostics=diagnostics)
+
+
+def _settings(text: Text) -> dict[str, list[Setting]]:
+    settings: dict[str, list[Setting]] = {}
+    values: list[str] = []
+    for at, line in text.lines():
+        commented = False
+        for field, word in enumerate(line.split(), 1):
+            commented |= word.startswith("#")
+            if word.upper() in KEYS:
+                values = []
+                settings.setdefault(word.upper(), []).append(Setting(at, field, word, values, commented))
+            elif not commented:
+                values.append(word)
+    return settings

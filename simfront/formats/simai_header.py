@@ -1,6 +1,6 @@
 """The first line of a SimAI workload file, in all its dialects."""
 
-import re
+from collections.abc import Sequence
 from typing import Any
 
 from simfront import limits
@@ -14,7 +14,7 @@ _INHERITED = ("DATA", "MODEL", "HYBRID_DATA_MODEL", "HYBRID_MODEL_DATA", "HYBRID
 POLICIES = (*_RUNNABLE, *_INHERITED, CUSTOM_POLICY)
 
 # Each key's field in Header, and its lowest and highest value.
-_KEYS = {
+KEYS = {
     "model_parallel_NPU_group": ("tp", 1, limits.GPUS),
     "ep": ("ep", 1, limits.GPUS),
     "pp": ("pp", 1, limits.GPUS),
@@ -25,7 +25,8 @@ _KEYS = {
     "mode": ("mode", 0, 1),
 }
 _LISTS = {"checkpoints": "checkpoints", "checkpoint_initiates": "triggers"}
-_SPELLING = {key.lower(): key for key in (*_KEYS, *_LISTS)}
+KEY_ORDER = (*list(KEYS)[:6], *_LISTS, "pp_comm")
+SPELLING = {key.lower(): key for key in (*KEYS, *_LISTS)}
 
 
 def read_header(words: list[str], at: int, findings: Findings) -> Header | None:
@@ -33,47 +34,51 @@ def read_header(words: list[str], at: int, findings: Findings) -> Header | None:
     own = Findings()
     policy = words[0].upper()
     if policy not in POLICIES:
-        own.error("unknown-policy", f"unknown policy {quote(words[0])}", suggest(words[0], POLICIES))
+        own.error("unknown-policy", f"unknown policy {quote(words[0])}", suggest(words[0], POLICIES), field=1)
     elif policy not in _RUNNABLE:
-        message = f"policy {policy} comes from ASTRA-sim 1, and SimAI cannot run it; ran the rows as HYBRID_TRANSFORMER"
-        own.warning("inherited-policy", message, f"write {STANDARD_POLICY} and its keys", scope="simai")
-    values = _values(re.split(r"[\s:]+", " ".join(words[1:]))[::-1], own)
+        message = (
+            f"policy {policy} comes from ASTRA-sim 1, and SimAI cannot run it; simfront reads it as HYBRID_TRANSFORMER"
+        )
+        own.warning("inherited-policy", message, f"write {STANDARD_POLICY} and its keys", scope="simai", field=1)
+    values = _values(words, own)
     if "tp" not in values and policy.startswith("HYBRID") and policy in POLICIES:
         own.error("missing-tp", "the header does not give the TP size", "add `model_parallel_NPU_group: N`")
     findings.absorb(own.diagnostics(), [at])
     return None if own.failed else Header(policy=policy, line=at, **values)
 
 
-def _values(pending: list[str], findings: Findings) -> dict[str, Any]:
-    """Read keys and their values from the end of `pending` backwards."""
+def _values(words: list[str], findings: Findings) -> dict[str, Any]:
+    """Read the keys and their values. A colon counts as a space."""
+    pending = [(at, part) for at, word in enumerate(words[1:], 2) for part in word.split(":") if part][::-1]
 
-    def take(key: str, low: int, high: int) -> int | None:
-        word = pending.pop() if pending and pending[-1].lower() not in _SPELLING else ""
+    def take(key: str, key_field: int, low: int, high: int) -> int | None:
+        field, word = pending.pop() if pending and pending[-1][1].lower() not in SPELLING else (key_field, "")
         if (value := whole(word, low, high)) is None:
             message = f"{key} is {quote(word)}" if word else f"{key} lacks a value"
-            findings.error("bad-header-value", message, f"give a whole number from {low} to {high:,}")
+            findings.error(
+                "bad-header-value", message, f"give {key} as a whole number from {low} to {high:,}", field=field
+            )
         return value
 
     values: dict[str, Any] = {}
     while pending:
-        word = pending.pop()
-        key = _SPELLING.get(word.lower())
-        if key in _KEYS:
-            field, low, high = _KEYS[key]
-            value = take(key, low, high)
-            if values.get(field, value) != value:
-                findings.warning("repeated-key", f"{key} is given twice; used the last value", "remove one of them")
-            values[field] = value
+        field, word = pending.pop()
+        key = SPELLING.get(word.lower())
+        if key in KEYS:
+            name, low, high = KEYS[key]
+            value = take(key, field, low, high)
+            if values.get(name, value) != value:
+                findings.warning(
+                    "repeated-key", f"{key} is given twice; the last counts", f"remove one {key}", field=field
+                )
+            values[name] = value
         elif key in _LISTS:
-            count = take(key, 0, limits.ROWS) or 0
-            values[_LISTS[key]] = tuple(
-                take(f"a row of {key}", 0, limits.ROWS) for _ in range(min(count, len(pending) + 1))
-            )
-        elif word:
-            value_too = f" and its value {pending.pop()}" if pending and whole(pending[-1]) is not None else ""
-            findings.warning(
-                "unknown-key", f"ignored the word {quote(word)}{value_too}", suggest(word, _SPELLING.values())
-            )
+            count = min(take(key, field, 0, limits.ROWS) or 0, len(pending) + 1)
+            values[_LISTS[key]] = tuple(take(f"a row of {key}", field, 0, limits.ROWS) for _ in range(count))
+        else:
+            value_too = f" and its value {pending.pop()[1]}" if pending and whole(pending[-1][1]) is not None else ""
+            message = f"ignored the unknown key {quote(word)}{value_too}"
+            findings.warning("unknown-key", message, suggest(word, SPELLING.values()), field=field)
     return values
 
 
@@ -86,11 +91,10 @@ def check_checkpoints(header: Header, rows: int, findings: Findings) -> None:
         findings.error("bad-checkpoint", message, "add an earlier row to `checkpoints`", header.lines)
 
 
-def write_header(header: Header) -> str:
-    """The dialect that every SimAI since December 2024 reads: these keys, in this order, as integers."""
-    checkpoints, triggers = (" ".join(map(str, (len(rows), *rows))) for rows in (header.checkpoints, header.triggers))
-    return (
-        f"{header.policy} model_parallel_NPU_group: {header.tp} ep: {header.ep} pp: {header.pp} vpp: {header.vpp} "
-        f"ga: {header.ga} all_gpus: {header.gpus} checkpoints: {checkpoints} checkpoint_initiates: {triggers} "
-        f"pp_comm: {header.pp_bytes}"
-    )
+def write_header(header: Header, keys: Sequence[str] = KEY_ORDER) -> str:
+    """Write the keys that have a value. In their default order, every SimAI since December 2024 reads them."""
+    values: dict[str, object] = {key: getattr(header, name) for key, (name, _, _) in KEYS.items()}
+    for key, name in _LISTS.items():
+        values[key] = " ".join(map(str, (len(getattr(header, name)), *getattr(header, name))))
+    # Readers that go by position stop before `mode`.
+    return " ".join([header.policy, *(f"{key}: {values[key]}" for key in (*keys, "mode") if values[key] is not None)])

@@ -1,6 +1,7 @@
 """SimAI topology files: counts, the switches' numbers, and links."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from decimal import Decimal
 from functools import lru_cache
 from itertools import chain, dropwhile
@@ -10,10 +11,10 @@ import numpy as np
 
 from simfront import limits
 from simfront.cluster.model import Cluster, Graph
-from simfront.diagnostics import Diagnostic, Findings, quote, refuse, spans
+from simfront.diagnostics import Findings, SimfrontError, quote, refuse, spans
 from simfront.formats.text import Text
 from simfront.formats.words import Lines, check_count, next_words, number, rewrapped, split, swamped, whole
-from simfront.units import parse_rate, parse_time
+from simfront.units import format_bit_rate, format_time, parse_rate, parse_time
 
 _LINK_FIELDS = 5
 _COUNTS = (
@@ -24,6 +25,8 @@ _COUNTS = (
     ("links", 0, limits.CABLES),
 )
 _HEADER_HELP = "write: nodes, GPUs per host, NVSwitches, switches, links, GPU type; such as `164 8 4 128 544 A100`"
+_NS3_TIME_UNITS = {"", "s", "ms", "us", "ns", "ps"}
+_NUMERALS = "+-.0123456789eE"
 _NS3_RATE_UNITS = {prefix + unit for prefix in ("", "k", "K", "M", "G") for unit in ("bps", "b/s", "Bps", "B/s")} | {
     prefix + unit for prefix in ("Ki", "Mi", "Gi") for unit in ("b/s", "B/s")
 }
@@ -45,6 +48,14 @@ class _Header(NamedTuple):
 
 def read_topology(text: Text) -> Cluster:
     """Return the cluster, or raise SimfrontError with every fault of the file."""
+    try:
+        cluster = _read(text)
+    except SimfrontError as error:
+        raise SimfrontError(text.with_excerpts(error.diagnostics)) from None
+    return replace(cluster, diagnostics=text.with_excerpts(cluster.diagnostics))
+
+
+def _read(text: Text) -> Cluster:
     findings, lines = Findings(text.name), text.lines()
     header = _read_header(lines, findings)
     ids, ids_end, lines = _read_switches(lines, header, findings)
@@ -55,13 +66,14 @@ def read_topology(text: Text) -> Cluster:
         links = again if not again.findings.failed and len(again.lines) == header.links else links
     findings.absorb(links.findings.diagnostics())
     if links.complete:
-        check_count("link", header.links, links.lines, header.line, findings)
+        check_count("link-count", "link", header.links, links.lines, header.line, len(_COUNTS), findings)
     findings.stop_on_errors()
 
     is_nvswitch = np.zeros(header.nodes, bool)
     is_nvswitch[ids[: header.nvswitches]] = True
     graph = Graph(
         gpus=header.gpus,
+        gpus_per_host=min(header.gpus_per_host, header.gpus),
         is_nvswitch=is_nvswitch,
         ends=np.array(links.ends, np.int32).reshape(-1, 2),
         rate_bytes_per_s=np.array(links.rates, np.float64),
@@ -73,15 +85,28 @@ def read_topology(text: Text) -> Cluster:
     if header.gpus % header.gpus_per_host:
         message = f"{header.gpus} GPUs do not fill hosts of {header.gpus_per_host}, so the last host has fewer"
         findings.warning("partial-host", message, "SimAI needs whole hosts", [header.line], "simai")
+    _check_hosts(graph, header, findings)
     return Cluster(
         name=text.name,
         gpu=header.gpu,
-        gpus_per_host=min(header.gpus_per_host, header.gpus),
         graph=graph,
         file=text.name,
         diagnostics=findings.diagnostics(),
         line=header.line,
+        cable_lines=np.array(links.lines, np.int32),
     )
+
+
+def _check_hosts(graph: Graph, header: _Header, findings: Findings) -> None:
+    """Rings follow the header's hosts, so those should be the sets of GPUs that NVSwitches join."""
+    links = (graph.link_source < graph.gpus) & graph.is_nvswitch[graph.link_target]
+    gpu, nvswitch = np.unique(np.stack([graph.link_source[links], graph.link_target[links]]), axis=1)
+    on_host = np.unique(np.stack([nvswitch, gpu // graph.gpus_per_host]), axis=1)[0]
+    sizes = np.bincount(nvswitch)[nvswitch]
+    if len(on_host) > len(np.unique(nvswitch)) or (len(gpu) and sizes.max() < graph.gpus_per_host):
+        message = f"the header says {header.gpus_per_host} GPUs a host, and an NVSwitch joins up to {sizes.max()}"
+        remedy = "rings follow the header: make it match the wiring, with each host's GPUs numbered in a row"
+        findings.warning("hosts-differ", message, remedy, [header.line], field=2)
 
 
 def _read_header(lines: Lines, findings: Findings) -> _Header:
@@ -90,10 +115,10 @@ def _read_header(lines: Lines, findings: Findings) -> _Header:
         remedy = f"{_HEADER_HELP}. If this is a workload, pass it with -w"
         raise refuse("not-a-topology", "this is not the first line of a topology", remedy, findings.file, [at or 1])
     counts = [whole(word, low, high) for word, (_, low, high) in zip(words, _COUNTS, strict=False)]
-    for count, word, (name, low, high) in zip(counts, words, _COUNTS, strict=False):
+    for field, (count, word, (name, low, high)) in enumerate(zip(counts, words, _COUNTS, strict=False), 1):
         if count is None:
-            remedy = f"give a whole number from {low} to {high:,}"
-            findings.error("bad-header-value", f"the number of {name} is {quote(word)}", remedy, [at])
+            remedy = f"give the {name} as a whole number from {low} to {high:,}"
+            findings.error("bad-header-value", f"the number of {name} is {quote(word)}", remedy, [at], field=field)
     findings.stop_on_errors()
     nodes, per_host, nvswitches, switches, links = (count or 0 for count in counts)
     header = _Header(nodes, per_host, nvswitches, switches, links, words[5].upper() if words[5:] else None, at)
@@ -103,7 +128,7 @@ def _read_header(lines: Lines, findings: Findings) -> _Header:
         raise refuse("bad-header-value", message, remedy, findings.file, [at])
     if header.gpu is None:
         message = "the first line has no GPU type, which today's SimAI needs; the links do not depend on it"
-        findings.note("no-gpu-type", message, "append one, such as A100", [at], "simai")
+        findings.note("no-gpu-type", message, "append one, such as A100", [at], "simai", len(_COUNTS) + 1)
     return header
 
 
@@ -117,12 +142,14 @@ def _read_switches(lines: Lines, header: _Header, findings: Findings) -> tuple[l
         if not words or (listed_at[1:] and len(ids) >= header.nodes - header.gpus) or _is_link(words):
             break
         listed_at.append(at)
-        for word in words:
+        for field, word in enumerate(words, 1):
             if (node := whole(word, header.gpus, header.nodes - 1)) is None:
                 message = (
                     f"{quote(word)} cannot be a switch: GPUs are nodes 0 to {header.gpus - 1}, and switches follow"
                 )
-                findings.error("bad-switch", message, f"number the switches {header.gpus} to {header.nodes - 1}", [at])
+                findings.error(
+                    "bad-switch", message, f"number the switches {header.gpus} to {header.nodes - 1}", [at], field=field
+                )
             ids.append(node or 0)
             if swamped(findings, at):
                 findings.stop_on_errors()
@@ -131,6 +158,9 @@ def _read_switches(lines: Lines, header: _Header, findings: Findings) -> tuple[l
         message = f"{wanted} NVSwitches and switches declared, {len(ids)} listed, {len(set(ids))} of them different"
         remedy = "list each once, NVSwitches first, or correct the counts on the first line"
         findings.error("switch-count", message, remedy, listed_at[1:] or listed_at)
+    elif not findings.failed and max(ids[: header.nvswitches], default=0) >= header.gpus + header.nvswitches:
+        message = "SimAI takes the NVSwitches to be the nodes right after the GPUs, and these are not"
+        findings.note("node-order", message, "number GPUs, then NVSwitches, then switches", listed_at[1:2], "simai")
     return ids, listed_at[-1], chain([(at, " ".join(words))], lines)
 
 
@@ -163,52 +193,45 @@ class _Links:
         if len(words) != _LINK_FIELDS:
             self.misshapen = True
             remedy = "write: node, node, rate, delay, error rate; such as `0 36 100Gbps 0.0005ms 0`"
-            findings.error(
-                "field-count", f"a link has {_LINK_FIELDS} fields, and this one has {len(words)}", remedy, [at]
-            )
+            message = f"a link has {_LINK_FIELDS} fields, and this one has {len(words)}"
+            findings.error("field-count", message, remedy, [at], field=min(len(words), _LINK_FIELDS) + 1)
             return
         ends = [whole(word, 0, self._nodes - 1) for word in words[:2]]
-        for end, word in zip(ends, words, strict=False):
+        for field, end in enumerate(ends, 1):
             if end is None:
-                findings.error("bad-node", f"there is no node {quote(word)}", f"use 0 to {self._nodes - 1}", [at])
+                message = f"there is no node {quote(words[field - 1])}"
+                findings.error("bad-node", message, f"use 0 to {self._nodes - 1}", [at], field=field)
             self.ends.append(end or 0)
         if ends[0] is not None and ends[0] == ends[1]:
-            findings.error("bad-node", f"the link joins node {ends[0]} to itself", "correct one of its ends", [at])
-        self.rates.append(self._quantity(_rate, "rate", words[2], at))
-        self.latencies.append(self._quantity(_delay, "delay", words[3], at))
-        if self.rates[-1] and (unit := words[2].lstrip("+-.0123456789eE")) not in _NS3_RATE_UNITS:
-            read_as = f"{parse_rate('1' + unit) * 8:.0f} bits per second"
-            message = f"SimAI does not know the unit {quote(unit)}; read it as {read_as}"
-            findings.note("foreign-unit", message, "write Gbps for gigabits, or GBps for gigabytes", [at], "simai")
+            findings.error("bad-node", f"the link joins node {ends[0]} to itself", "correct one end", [at], field=2)
+        self.rates.append(self._quantity(_rate, "rate", words, 3, at))
+        self.latencies.append(self._quantity(_delay, "delay", words, 4, at))
+        if self.rates[-1] and (unit := words[2].lstrip(_NUMERALS)) not in _NS3_RATE_UNITS:
+            message = f"SimAI does not know the unit {quote(unit)}; simfront reads {format_bit_rate(self.rates[-1])}"
+            findings.note("foreign-unit", message, "write Gbps for gigabits, or GBps for gigabytes", [at], "simai", 3)
+        if self.latencies[-1] and (unit := words[3].lstrip(_NUMERALS)) not in _NS3_TIME_UNITS:
+            message = f"SimAI does not know the unit {quote(unit)}; simfront reads {format_time(self.latencies[-1])}"
+            findings.note("foreign-unit", message, "write s, ms, us or ns", [at], "simai", 4)
         loss = 0 if words[4] == "0" else number(words[4])
         if loss is None or not 0 <= loss <= 1:
-            findings.error("bad-number", f"the error rate is {quote(words[4])}", "give a probability from 0 to 1", [at])
+            message = f"the error rate is {quote(words[4])}"
+            findings.error("bad-number", message, "give a probability from 0 to 1", [at], field=5)
         elif loss:
-            message = "packet loss is not modelled, so these links were taken as error-free"
-            findings.warning("loss-ignored", message, "lower the link's rate to stand for its losses", [at])
+            message = "simfront does not model packet loss, and takes this link as error-free"
+            findings.warning("loss-ignored", message, "lower its rate to stand for the losses", [at], field=5)
 
-    def _quantity(self, parse: Callable[[str], float], what: str, word: str, at: int) -> float:
+    def _quantity(self, parse: Callable[[str], float], what: str, words: list[str], field: int, at: int) -> float:
         try:
-            return parse(word)
+            return parse(words[field - 1])
         except ValueError as error:
-            self.findings.error(f"bad-{what}", f"the {what} is {quote(word)}", str(error), [at])
+            self.findings.error(
+                "bad-quantity", f"the {what} is {quote(words[field - 1])}", str(error), [at], field=field
+            )
             return 0.0
 
 
 # A file has millions of links at most, and a handful of rates and delays.
 _rate, _delay = lru_cache(parse_rate), lru_cache(parse_time)
-
-
-def export_losses(cluster: Cluster) -> tuple[Diagnostic, ...]:
-    """Say what a topology file cannot hold of a cluster, or SimAI cannot take."""
-    findings = Findings()
-    if cluster.routing != "ecmp":
-        message = f"the format has no routing setting, so routing={cluster.routing} is lost"
-        findings.warning("routing-lost", message, "whatever reads the file will hash", scope="simai")
-    if cluster.gpus % cluster.gpus_per_host:
-        remedy = f"use a multiple of {cluster.gpus_per_host} GPUs"
-        findings.warning("partial-host", "SimAI needs whole hosts, and the last one is not", remedy, scope="simai")
-    return findings.diagnostics()
 
 
 def write_topology(cluster: Cluster) -> Iterator[str]:

@@ -6,16 +6,19 @@ import io
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
 from simfront import limits
-from simfront.diagnostics import SimfrontError, refuse
+from simfront.diagnostics import Diagnostic, SimfrontError, refuse
 from simfront.units import format_size
 
 _CHUNK_BYTES = 2**22
 _LONGEST_LINE_BYTES = 2**26
+_EXCERPT_CHARACTERS = 1000
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -38,9 +41,12 @@ class Text:
             raise self._fault("unreadable", f"cannot read the file: {error.strerror}", "check the path") from None
         if too_large:
             raise self._too_large()
+        self.gzipped = self._raw.startswith(b"\x1f\x8b")
         head = self._measure()
-        self._encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
-        start = head.decode(self._encoding, "replace")
+        self.has_mark = head.startswith((codecs.BOM_UTF8, *(mark for mark, _ in _MARKS)))
+        self.encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
+        start = head.decode(self.encoding, "replace")
+        self.line_end = match[0] if (match := re.search("\r\n|\r|\n", start)) else "\n"
         if control := _CONTROL.search(start):
             remedy = "give a text file in UTF-8, or in UTF-16 with a byte-order mark; it may be gzipped"
             raise self._fault(
@@ -51,11 +57,22 @@ class Text:
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Yield each line with its number, from 1."""
-        return enumerate(io.TextIOWrapper(self._open(), self._encoding, "replace"), 1)
+        return enumerate(io.TextIOWrapper(self._open(), self.encoding, "replace"), 1)
+
+    def with_excerpts(self, diagnostics: Iterable[Diagnostic]) -> tuple[Diagnostic, ...]:
+        """Give each diagnostic about this file the text of its first line."""
+        diagnostics = tuple(diagnostics)
+        wanted = {found.lines[0] for found in diagnostics if found.lines and found.file == self.name}
+        lines = islice(self.lines(), max(wanted, default=0))
+        texts = {at: line.rstrip()[:_EXCERPT_CHARACTERS] for at, line in lines if at in wanted}
+        return tuple(
+            replace(found, excerpt=texts.get(found.lines[0])) if found.lines and found.file == self.name else found
+            for found in diagnostics
+        )
 
     def _open(self) -> IO[bytes]:
         stream = io.BytesIO(self._raw)
-        return gzip.GzipFile(fileobj=stream) if self._raw.startswith(b"\x1f\x8b") else stream  # type: ignore[return-value]
+        return gzip.GzipFile(fileobj=stream) if self.gzipped else stream  # type: ignore[return-value]
 
     def _slurp(self, file: IO[bytes]) -> bytes:
         """A pipe does not tell its size, and may never end."""

@@ -10,7 +10,7 @@ from simfront.diagnostics import Findings
 
 Lines = Iterator[tuple[int, str]]
 
-_MOST_FINDINGS = 1000
+_MOST_FINDINGS, _MOST_ERRORS = 1000, 200_000
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?")
 
 
@@ -38,7 +38,14 @@ def split(line: str, at: int, findings: Findings) -> list[str]:
     """Return a line's words, without a comment."""
     words = line.split()
     if "#" in line and (cut := next((n for n, word in enumerate(words) if word[0] == "#"), None)) is not None:
-        findings.note("comment", "skipped a comment; SimAI has none, and would misread the file", "", [at], "simai")
+        findings.note(
+            "comment",
+            "SimAI has no comments, and would misread the file from here",
+            "remove it",
+            [at],
+            "simai",
+            cut + 1,
+        )
         del words[cut:]
     return words
 
@@ -57,17 +64,19 @@ def rewrapped(lines: Lines, width: int, findings: Findings) -> Lines:
 
 def swamped(findings: Findings, at: int) -> bool:
     """Whether so much is wrong that reading on would only bury it."""
-    if len(findings) < _MOST_FINDINGS or not findings.failed:
+    if not findings.failed or (len(findings) < _MOST_FINDINGS and findings.error_count < _MOST_ERRORS):
         return False
-    message = f"stopped reading after {_MOST_FINDINGS:,} different faults"
+    message = f"stopped reading after {findings.error_count:,} faults"
     findings.error("too-many-faults", message, "check that this is the right kind of file", [at])
     return True
 
 
-def check_count(noun: str, declared: int, found_at: Sequence[int], at: int, findings: Findings) -> None:
+def check_count(
+    code: str, noun: str, declared: int, found_at: Sequence[int], at: int, field: int, findings: Findings
+) -> None:
     """Compare the records that line `at` declares with the lines on which they were found."""
     found = len(found_at)
     if found != declared:
         lost = f"; SimAI would ignore those from line {found_at[declared]} on" if found > declared else ""
         remedy = f"change the count to {found}" + ("" if lost else f", or restore the missing {noun}s")
-        findings.error(f"{noun}-count", f"{declared} {noun}s declared, {found} found{lost}", remedy, [at])
+        findings.error(code, f"{declared} {noun}s declared, {found} found{lost}", remedy, [at], field=field)

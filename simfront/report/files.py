@@ -1,6 +1,7 @@
 """Writes files whole or not at all."""
 
 import csv
+import gzip
 import io
 import os
 import stat
@@ -34,7 +35,7 @@ def check_writable(folder: Path, names: Iterable[str]) -> None:
 
 
 def write_files(folder: Path, contents: Mapping[str, Iterable[str]]) -> list[Path]:
-    """Write each file beside its place, and move them all in only when every one is complete."""
+    """Write each file beside its place, and move them all in only when every one is complete. A .gz is gzipped."""
     with _staged(folder, contents) as drafts:
         for target, draft in drafts.items():
             draft.replace(target)
@@ -56,8 +57,9 @@ def _staged(folder: Path, contents: Mapping[str, Iterable[str]]) -> Iterator[dic
                 raise OSError(0, "something other than a plain file is in the way")
             target = place.resolve()  # Write through a link, not over it.
             draft = drafts[target] = target.with_name(f".simfront-{uuid.uuid4().hex}.tmp")
-            with draft.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                file.writelines(lines)
+            with draft.open("xb") as file:
+                pieces = (line.encode(errors="backslashreplace") for line in lines)
+                file.writelines([gzip.compress(b"".join(pieces), mtime=0)] if name.endswith(".gz") else pieces)
                 file.flush()
                 os.fsync(file.fileno())
         yield drafts

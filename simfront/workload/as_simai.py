@@ -12,8 +12,9 @@ from simfront.workload.trace import MICRO_POLICY, STANDARD_POLICY, Header, Trace
 
 FORWARD_FLOOR_BYTES = 4096
 PHASE_TICK_NS = 1
+NVLS_GPUS, NVLS_RANKS = ("H100", "H800"), 8  # it uses NVLS on these, from this TP size up
 _FLOAT32_EXACT = 2**24
-_USE_NCCL = "use --profile nccl to simulate it"
+_USE_NCCL = "`simfront run --profile nccl` simulates it"
 
 
 def simai_header(header: Header, cluster_gpus: int, findings: Findings) -> Header:
@@ -74,18 +75,19 @@ def simai_rows(trace: Trace, layout: Layout, small_bytes: int, findings: Finding
             ("note", "forward-floor", f"SimAI raises forward collectives to {FORWARD_FLOOR_BYTES} bytes", ""),
         )
     rewriter.apply(
-        lambda _, phase: phase._replace(size_bytes=int(_float32(phase.size_bytes))),
+        lambda _, phase: phase._replace(size_bytes=int(float32(phase.size_bytes))),
         ("note", "float32-sizes", "SimAI reads sizes as 32-bit floats, which rounds these in their eighth digit", ""),
     )
     return replace(rewriter.trace, distinct=tuple(map(_on_simai_clock, rewriter.trace.distinct)))
 
 
-def _float32(number: float) -> float:
+def float32(number: float) -> float:
+    """SimAI passes times and sizes through a 32-bit float as it reads them."""
     return number if number <= _FLOAT32_EXACT else float(np.float32(number))
 
 
 def _on_simai_clock(row: Row) -> Row:
-    phases = tuple(phase._replace(compute_ns=_float32(phase.compute_ns) + PHASE_TICK_NS) for phase in row.phases)
+    phases = tuple(phase._replace(compute_ns=float32(phase.compute_ns) + PHASE_TICK_NS) for phase in row.phases)
     return row._replace(phases=phases)
 
 

@@ -2,16 +2,17 @@
 
 from bisect import bisect_right
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
 
 from simfront.diagnostics import Findings, plural
+from simfront.workload.chunks import cut_into_chunks
 from simfront.workload.layout import Layout, divisors, nearest
 from simfront.workload.program import NOTHING, Block, Program, Stage, Table, backward_block, forward_block
-from simfront.workload.repeats import PLACEHOLDER_NS, Repeat, find_micro_batches, layer_starts, row_keys
+from simfront.workload.repeats import PLACEHOLDER_NS, find_micro_batches
 from simfront.workload.rows import PHASES, Row
-from simfront.workload.schedule import Schedule, split_evenly
+from simfront.workload.schedule import Schedule
 from simfront.workload.trace import INFERENCE_POLICY, MICRO_POLICY, Header, Trace
 
 
@@ -61,7 +62,7 @@ def trace_program(trace: Trace, layout: Layout, vpp: int | None, findings: Findi
     """Build the program of a sound trace. `vpp` overrides the header's."""
     header, rows = trace.header, len(trace.index)
     assert header is not None
-    _note_placeholders(trace, findings)
+    note_placeholders(trace, findings)
     if vpp is not None and layout.pp == 1:
         findings.note("no-effect", "--vpp has no effect, since no pipeline is simulated")
     schedule = Schedule(stages=layout.pp)
@@ -70,6 +71,7 @@ def trace_program(trace: Trace, layout: Layout, vpp: int | None, findings: Findi
         stage = Stage(before=np.arange(rows * PHASES), after=NOTHING)
         findings.note("micro-rows", "a MICRO file: its rows ran one after another", "", header.lines)
     elif layout.pp == 1:
+        note_missing_batches(trace, findings)
         stage = Stage(before=forward_block(0, rows), after=_backward(header, 0, rows))
     else:
         stage, schedule = _pipeline(trace, header, layout.pp, vpp, findings)
@@ -90,11 +92,19 @@ def _all_blocking(row: Row) -> Row:
     return row._replace(phases=tuple(phase._replace(blocking=True) for phase in row.phases))
 
 
-def _note_placeholders(trace: Trace, findings: Findings) -> None:
+def note_missing_batches(trace: Trace, findings: Findings) -> None:
+    """Without a pipeline the rows just run in order, but a user may expect `ga` to repeat them."""
+    if trace.header and (trace.header.ga or 1) > 1:
+        own = Findings()
+        find_micro_batches(trace, trace.header.ga or 1, own, trace.header.lines)
+        findings.absorb(found for found in own.diagnostics() if found.severity == "warning")
+
+
+def note_placeholders(trace: Trace, findings: Findings) -> None:
     if all(phase.compute_ns <= PLACEHOLDER_NS for row in trace.distinct for phase in row.phases):
         findings.note(
             "placeholder-compute",
-            "no compute time is above 1 ns, so the result is communication alone",
+            "no compute time is above 1 ns, so any result is communication alone",
             "for a whole iteration, fill in measured times or use `simfront generate`",
         )
 
@@ -114,27 +124,30 @@ def _backward(header: Header, first: int, end: int) -> Block:
 
 def _pipeline(trace: Trace, header: Header, pp: int, vpp: int | None, findings: Findings) -> tuple[Stage, Schedule]:
     rows = len(trace.index)
-    repeat = find_micro_batches(trace, header.ga or 1, findings, header.lines)
-    cuts = _chunk_bounds(trace, header, repeat, vpp, findings)
-    schedule = Schedule(stages=pp, chunks=len(cuts) - 1, micro_batches=repeat.times, forward_only=header.inference)
-    starts = [repeat.first + batch * repeat.period for batch in range(repeat.times)]
-    chunks = list(pairwise(cuts))
+    bounds = find_micro_batches(trace, header.ga or 1, findings, header.lines)
+    cuts = cut_into_chunks(trace, bounds, vpp, findings)
+    schedule = Schedule(stages=pp, chunks=len(cuts[0]) - 1, micro_batches=len(cuts), forward_only=header.inference)
+    chunks = list(zip(*map(pairwise, cuts), strict=True))
+    first, end = bounds[0], bounds[-1]
     # An inference file has no backward pass to schedule, but whatever its backward columns hold still counts.
-    unscheduled = _backward(header, 0, repeat.end if header.inference else repeat.first)
+    unscheduled = _backward(header, 0, end if header.inference else first)
     stage = Stage(
-        before=forward_block(0, repeat.first),
-        forward=tuple(tuple(forward_block(at + first, at + end) for at in starts) for first, end in chunks),
-        backward=tuple(tuple(_backward(header, at + first, at + end) for at in starts) for first, end in chunks),
-        after=np.concatenate([forward_block(repeat.end, rows), _backward(header, repeat.end, rows), unscheduled]),
+        before=forward_block(0, first),
+        forward=tuple(tuple(forward_block(*part) for part in parts) for parts in chunks),
+        backward=tuple(tuple(_backward(header, *part) for part in parts) for parts in chunks),
+        after=np.concatenate([forward_block(end, rows), _backward(header, end, rows), unscheduled]),
     )
 
     kind = "forward only" if header.inference else "1F1B"
-    interleaved = f", interleaved {schedule.chunks} ways" if schedule.chunks > 1 else ""
-    lines = trace.lines_of(np.arange(repeat.first, repeat.first + repeat.period))
+    sizes = np.diff(cuts[0])
+    if schedule.chunks > 1:
+        each = f"{sizes.min()} to {sizes.max()} rows" if sizes.min() < sizes.max() else plural(sizes[0], "row")
+        kind += f", interleaved in {schedule.chunks} chunks of {each}"
+    lines = trace.lines_of(np.arange(first, bounds[1]))
     findings.note(
         "pipeline-from-rows",
-        f"the file holds one stage, so each of {pp} stages ran its rows ({kind}{interleaved}) as "
-        f"{plural(repeat.times, 'micro-batch', 'micro-batches')} of {plural(repeat.period, 'row')}"
+        f"the file holds one stage, so each of {pp} stages ran its rows ({kind}) as "
+        f"{plural(len(cuts), 'micro-batch', 'micro-batches')} of {plural(bounds[1] - first, 'row')}"
         + (f", the first on lines {lines[0]}-{lines[-1]}" if lines else ""),
         "",
         header.lines,
@@ -144,29 +157,3 @@ def _pipeline(trace: Trace, header: Header, pp: int, vpp: int | None, findings: 
         findings.warning("no-pipeline-bytes", message, "set pp_comm to the bytes that a rank sends", header.lines)
     schedule.note_short_rounds(findings, header.lines)
     return stage, schedule
-
-
-def _chunk_bounds(trace: Trace, header: Header, repeat: Repeat, vpp: int | None, findings: Findings) -> list[int]:
-    """Cut a micro-batch into chunks: between layers if there are enough, otherwise between rows."""
-    wanted = vpp or header.vpp or 1
-    starts = layer_starts(row_keys(trace)[repeat.first : repeat.first + repeat.period])
-    if vpp is None and 1 < wanted == len(starts):
-        findings.note(
-            "vpp-is-layers",
-            f"vpp: {wanted} equals the layers per stage, which is what AICB writes there; taken as it stands, "
-            "it gives the smallest bubble and the most transfers",
-            "pass --vpp 1 for a pipeline that is not interleaved, or the real number of chunks",
-            header.lines,
-        )
-    if wanted > len(starts):
-        starts = np.arange(repeat.period)
-    chunks = max(min(wanted, len(starts)), 1)
-    if chunks < wanted:
-        findings.warning(
-            "vpp-too-large",
-            f"a micro-batch of {plural(repeat.period, 'row')} cannot be cut into {wanted} chunks; used {chunks}",
-            f"pass --vpp {chunks} or less",
-            header.lines,
-        )
-    inner = list(accumulate(split_evenly(len(starts), chunks)))[:-1]
-    return [0, *starts[inner].tolist(), repeat.period]

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from simfront.arrays import Ints
+from simfront.arrays import Ints, offsets
 from simfront.diagnostics import Diagnostic
 from simfront.workload.rows import Row
 
@@ -40,7 +41,7 @@ class Header:
         return self.mode == 1 or self.policy == INFERENCE_POLICY
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Trace:
     """Row i is `distinct[index[i]]`, from line `lines[i]`: real files repeat a few rows thousands of times.
 
@@ -57,6 +58,15 @@ class Trace:
     def where(self, test: Callable[[Row], bool]) -> Ints:
         """Return the numbers of the rows that pass a test."""
         return np.flatnonzero(np.array([test(row) for row in self.distinct], bool)[self.index])
+
+    def copies(self, kind: int) -> Ints:
+        """Return the numbers of the rows that are `distinct[kind]`."""
+        order, start = self._by_kind
+        return order[start[kind] : start[kind + 1]]
+
+    @cached_property
+    def _by_kind(self) -> tuple[Ints, Ints]:
+        return np.argsort(self.index, kind="stable"), offsets(np.bincount(self.index, minlength=len(self.distinct)))
 
     def lines_of(self, rows: Ints) -> list[int]:
         lines: list[int] = [] if self.lines is None else self.lines[rows].tolist()

@@ -1,0 +1,57 @@
+"""Which GPUs can reach which, when GPUs do not forward."""
+
+import numpy as np
+
+from simfront.arrays import Bools, Ints
+from simfront.cluster.model import Graph
+
+_GPUS_PROBED = 256
+
+
+class Reach:
+    """Two GPUs have a path if a cable joins them, or if both are plugged into one island of switches."""
+
+    def __init__(self, graph: Graph) -> None:
+        import networkx as nx
+
+        self._graph = graph
+        source, target = graph.link_source.astype(np.int64), graph.link_target.astype(np.int64)
+        switches: nx.Graph[int] = nx.Graph()
+        switches.add_edges_from(graph.ends[graph.ends.min(axis=1) >= graph.gpus].tolist())
+        island = np.arange(graph.nodes)
+        for nodes in nx.connected_components(switches):
+            island[list(nodes)] = min(nodes)
+        from_gpu = source < graph.gpus
+        # A GPU at the far end of a cable stands for itself.
+        self._plugs = np.unique(source[from_gpu] * graph.nodes + island[target[from_gpu]])
+        gpu, self._island = np.divmod(self._plugs, graph.nodes)
+        self._first = np.searchsorted(gpu, np.arange(graph.gpus + 1))
+        self._whole = bool((np.bincount(self._island, minlength=graph.nodes)[graph.gpus :] == graph.gpus).any())
+
+    def joined(self, source: Ints, target: Ints) -> Bools:
+        joined: Bools = np.asarray(source == target) | self._whole
+        for nth in range(0 if self._whole else int(np.diff(self._first).max())):
+            plug = self._first[source] + nth
+            island = self._island[np.minimum(plug, len(self._island) - 1)]
+            shared = (island >= self._graph.gpus) & np.isin(target * self._graph.nodes + island, self._plugs)
+            joined |= (plug < self._first[source + 1]) & (shared | (island == target))
+        return joined
+
+    def any_gap(self) -> tuple[int, int] | None:
+        """Return two GPUs with no path, one of them among the first few hundred."""
+        everyone = np.arange(self._graph.gpus)
+        for gpu in range(0 if self._whole else min(self._graph.gpus, _GPUS_PROBED)):
+            if len(apart := np.flatnonzero(~self.joined(np.full_like(everyone, gpu), everyone))):
+                return gpu, int(apart[0])
+        return None
+
+
+def cut_off(graph: Graph) -> list[int]:
+    """Return the GPUs that no chain of cables, even through other GPUs, joins to the largest part of the cluster."""
+    import networkx as nx
+
+    whole: nx.Graph[int] = nx.Graph()
+    whole.add_nodes_from(range(graph.gpus))
+    whole.add_edges_from(graph.ends.tolist())
+    parts = ({node for node in nodes if node < graph.gpus} for nodes in nx.connected_components(whole))
+    return sorted(set(range(graph.gpus)) - max(parts, key=len))

@@ -1,0 +1,233 @@
+"""`check`: sorts the files by kind, and checks them against each other."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from simfront.checks.conf import STOCK_RATES, check_conf
+from simfront.checks.kinds import Kind, kind_of
+from simfront.checks.outputs import Output, check_output, compare, empty_output
+from simfront.checks.stalls import STALL_CODES
+from simfront.checks.target import ANALYTICAL, NS3, SIMFRONT, Target, make_target
+from simfront.checks.topology import check_cluster
+from simfront.checks.workload import check_send_latency, check_workload_file
+from simfront.cluster.model import Cluster
+from simfront.diagnostics import Diagnostic, Findings, SimfrontError, gravest_first, plural, refuse
+from simfront.formats.simai_topology import read_topology
+from simfront.formats.simai_workload import parse_workload
+from simfront.formats.text import Text
+from simfront.inputs import PathLike, as_path, cluster_from_toml, load_cluster, open_workload
+
+REPORT_PATTERNS = ("*EndToEnd.csv", "results/**/*EndToEnd.csv")
+_ALWAYS_EMPTY = re.compile(r"detailed_[0-9]+\.csv$")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CheckReport:
+    """`ok` means no error and, if the check was strict, no warning. `diagnostics` are gravest first."""
+
+    ok: bool
+    diagnostics: tuple[Diagnostic, ...]
+
+    @classmethod
+    def of(cls, diagnostics: Iterable[Diagnostic], *, strict: bool = False) -> "CheckReport":
+        found = gravest_first(diagnostics)
+        return cls(
+            ok=not found or found[0].severity == "note" or (found[0].severity == "warning" and not strict),
+            diagnostics=found,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `simfront check --json` prints."""
+        return {"schema": 1, "ok": self.ok, "diagnostics": [found.to_dict() for found in self.diagnostics]}
+
+    def __str__(self) -> str:
+        severities = [found.severity for found in self.diagnostics]
+        counts = [plural(severities.count(severity), severity) for severity in dict.fromkeys(severities)]
+        verdict = f"{'ok' if self.ok else 'failed'}: {', '.join(counts) or 'nothing found'}"
+        return "\n\n".join([*map(str, self.diagnostics), verdict])
+
+
+def check(
+    files: PathLike | Iterable[PathLike],
+    cluster: Cluster | PathLike | None = None,
+    *,
+    conf: PathLike | None = None,
+    target: str | None = None,
+    simai_version: str | None = None,
+    nvls: bool | None = None,
+    strict: bool = False,
+) -> CheckReport:
+    """Find what would make a simulator stall, crash, misread or mislead, and whether a run of SimAI left a result.
+
+    Parameters
+    ----------
+    files
+        Workloads, topologies, cluster files, a SimAI.conf, EndToEnd.csv reports, or folders with reports.
+    cluster, conf
+        What the workloads run on. By default, the only topology and the only conf among `files`.
+    target
+        "simai" (its ns-3 back end), "simai-analytical" or "simfront". By default "simai", or the back end that wrote
+        a report among `files`.
+    simai_version
+        "1.6", "1.7", or the date of an older build.
+    nvls
+        In place of AS_NVLS_ENABLE.
+    strict
+        Whether warnings fail the check too.
+
+    Returns
+    -------
+    CheckReport
+        Faults in the files are in the report. Only a wrong argument raises SimfrontError.
+
+    Examples
+    --------
+    >>> check("gpt7b.txt", "hpn32").ok
+    True
+    """
+    aim = make_target(target or NS3, simai_version, nvls, dict(os.environ))
+    inspection = Inspection(aim)
+    names = list(files) if isinstance(files, Iterable) and not isinstance(files, str | os.PathLike) else [files]
+    if not names and cluster is None and conf is None:
+        raise refuse("missing-value", "there is nothing to check", "name a workload, a topology or a report")
+    for name in names:
+        inspection.add(name)
+    if target is None and any(output.file and output.file.analytical for output in inspection.outputs):
+        inspection.target = replace(aim, back_end=ANALYTICAL)
+    inspection.note_idle_flags(version=simai_version is not None, nvls=nvls is not None)
+    return CheckReport.of(inspection.run(cluster, conf), strict=strict)
+
+
+class Inspection:
+    """The files of one check."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.outputs: list[Output] = []
+        self.texts: dict[Kind, list[Text]] = {kind: [] for kind in Kind}
+        self.said: list[Diagnostic] = []
+
+    def add(self, name: PathLike, kind: Kind | None = None) -> None:
+        """Open a file, or the reports in a folder. Without a `kind`, the content tells."""
+        path = as_path(name, "file")
+        with self._collecting():
+            if kind is None and os.path.isdir(path):  # noqa: PTH112
+                self._add_folder(path)
+            elif _ALWAYS_EMPTY.search(path.name) and path.is_file():
+                message = "SimAI leaves this file empty even when it succeeds"
+                self._note("always-empty", message, "its result is in EndToEnd.csv", str(path))
+            else:
+                self._add_file(name, path, kind)
+
+    def note_idle_flags(self, *, version: bool, nvls: bool) -> None:
+        back_end = self.target.back_end
+        if idle := ["--simai-version"] * (version and back_end == SIMFRONT) + ["--nvls"] * (nvls and back_end != NS3):
+            self._note("no-effect", f"no effect for the target {back_end}: {', '.join(idle)}", "")
+
+    def run(self, cluster: Cluster | PathLike | None, conf: PathLike | None) -> list[Diagnostic]:
+        self.check_workloads(self.check_clusters(cluster, conf))
+        return [*(found for output in self.outputs for found in output.diagnostics), *self.said]
+
+    def check_workloads(self, cluster: Cluster | None) -> None:
+        workloads = self.texts[Kind.WORKLOAD]
+        if self.outputs and len(workloads) > 1:
+            self._note("not-paired", "the reports were not set beside a workload, since there are several", "give one")
+        if workloads and self.target.back_end == NS3:
+            self.said += check_send_latency(self.target)
+        for text in workloads:
+            with self._collecting():
+                self._check_workload(text, cluster, self.outputs if len(workloads) == 1 else [])
+
+    def check_clusters(self, cluster: Cluster | PathLike | None, conf: PathLike | None) -> Cluster | None:
+        """Check the confs and the clusters, and return the one that the workloads run on."""
+        rates = []
+        for source in [*self.texts[Kind.CONF], *([conf] if conf is not None else [])]:
+            with self._collecting():
+                text = source if isinstance(source, Text) else Text(as_path(source, "conf"))
+                found, diagnostics = check_conf(text, self.target)
+                rates.append(found)
+                self.said += diagnostics
+        sources: list[Text | Cluster | PathLike] = [*self.texts[Kind.TOPOLOGY], *self.texts[Kind.CLUSTER_TOML]]
+        if cluster is None and len(sources) > 1 and self.texts[Kind.WORKLOAD]:
+            self._note("not-paired", "the workloads were not checked on a cluster, since there are several", "pass -n")
+        wanted = cluster is not None or len(sources) == 1
+        loaded = None
+        for fabric in sources + ([cluster] if cluster is not None else []):
+            loaded = None
+            with self._collecting():
+                loaded, topology = self._load(fabric)
+                in_force = rates[-1] if rates and (conf is not None or len(rates) == 1) else STOCK_RATES
+                self.said += check_cluster(loaded, topology, in_force, self.target)
+        return loaded if wanted else None
+
+    def _load(self, source: Text | Cluster | PathLike) -> tuple[Cluster, Text | None]:
+        if isinstance(source, Cluster):
+            return source, None
+        if not isinstance(source, Text):
+            path = as_path(source, "cluster")
+            if not self.target.runs_here and (not os.path.isfile(path) or path.suffix.lower() == ".toml"):  # noqa: PTH113
+                return load_cluster(source), None
+            source = Text(path)
+        return (
+            (cluster_from_toml(source), None)
+            if source in self.texts[Kind.CLUSTER_TOML]
+            else (read_topology(source), source)
+        )
+
+    def _check_workload(self, text: Text, cluster: Cluster | None, outputs: list[Output]) -> None:
+        file = parse_workload(text)
+        judged = check_workload_file(text, file, cluster, self.target)
+        diagnostics = judged.diagnostics
+        for output in outputs:
+            finished, on_report, on_workload = compare(output, judged, len(file.row_lines), self.target)
+            self.said += on_report.diagnostics() + text.with_excerpts(on_workload.diagnostics())
+            if finished:  # Whatever might have stalled did not.
+                diagnostics = tuple(found for found in diagnostics if found.code not in STALL_CODES)
+        self.said += diagnostics
+
+    def _add_file(self, name: PathLike, path: Path, kind: Kind | None) -> None:
+        try:
+            text, notes = (Text(path), ()) if self.target.runs_here else open_workload(name)
+        except SimfrontError as error:
+            if error.diagnostics[0].code == "empty-file" and (kind is Kind.REPORT or path.suffix.lower() == ".csv"):
+                self.outputs.append(empty_output(str(path)))
+                return
+            raise
+        self.said += notes
+        kind = kind or kind_of(text) or (Kind.REPORT if path.name.endswith("EndToEnd.csv") else None)
+        if kind is None:
+            message = "this is not a workload, a topology, a cluster file, a SimAI.conf or an EndToEnd.csv"
+            raise refuse("unknown-file", message, "check the name, and the file's first line", text.name, [1])
+        if kind is Kind.REPORT:
+            self.outputs.append(check_output(text))
+        else:
+            self.texts[kind].append(text)
+
+    def _add_folder(self, folder: Path) -> None:
+        reports = sorted({path for pattern in (*REPORT_PATTERNS, "*/*EndToEnd.csv") for path in folder.glob(pattern)})
+        for path in reports:
+            self.add(path, Kind.REPORT)
+        for path in sorted(folder.glob("*detailed_*.csv")):
+            if _ALWAYS_EMPTY.search(path.name):
+                self.add(path)
+        if not reports:
+            message = "the folder has no EndToEnd.csv: SimAI failed before it had read the workload, or ran elsewhere"
+            raise refuse("no-report", message, "look at SimAI's own output, and check its inputs", str(folder))
+
+    def _note(self, code: str, message: str, remedy: str, file: str | None = None) -> None:
+        findings = Findings(file)
+        findings.note(code, message, remedy)
+        self.said += findings.diagnostics()
+
+    @contextmanager
+    def _collecting(self) -> Iterator[None]:
+        """A file that cannot be read is one more finding."""
+        try:
+            yield
+        except SimfrontError as error:
+            self.said += error.diagnostics

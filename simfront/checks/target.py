@@ -1,0 +1,81 @@
+"""What the files are checked for: a back end, a version of it, and its environment."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import date
+from typing import NamedTuple
+
+from simfront.diagnostics import quote, refuse, suggest
+from simfront.formats.words import whole
+
+NS3, ANALYTICAL, SIMFRONT = BACK_ENDS = "simai", "simai-analytical", "simfront"
+
+
+class Version(NamedTuple):
+    """Builds before 1.6 go by their date. The two releases only have to come after every dated change."""
+
+    day: date
+    name: str
+
+
+def build_of(day: str) -> Version:
+    return Version(date.fromisoformat(day), f"a build of {day}")
+
+
+V1_6, V1_7 = Version(date(9998, 1, 1), "1.6"), Version(date(9999, 1, 1), "1.7")
+# The first build with each change.
+VPP_READ = build_of("2024-11-19")
+PP_COMM_READ = build_of("2024-12-04")
+KEYS_READ_BY_NAME = build_of("2025-01-13")
+FORWARD_FLOOR = build_of("2025-02-28")
+TRIGGERS_KEPT = build_of("2025-03-20")
+LARGE_FLOWS = build_of("2025-07-08")
+FIXED_SMALL_TIMES = build_of("2025-07-09")
+
+
+def parse_version(text: str) -> Version:
+    word = text.lower().removeprefix("v")
+    if word in (V1_6.name, V1_7.name):
+        return V1_6 if word == V1_6.name else V1_7
+    try:
+        if re.fullmatch(r"202[45]-[0-9]{2}-[0-9]{2}", word):
+            return build_of(word)
+    except ValueError:
+        pass
+    remedy = "give 1.6, 1.7 or, for an older build, the date of its commit in 2024 or 2025, such as 2024-12-04"
+    raise refuse("bad-value", f"unknown SimAI version {quote(text)}", remedy)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Target:
+    """With no `version`, the newest decides what is an error, and what only older ones get wrong is a warning."""
+
+    back_end: str
+    version: Version | None
+    nvls: bool
+    environment: Mapping[str, str]
+    runs_here: bool = False  # SimAI is about to open these very files
+    nics_per_host: int | None = None  # where the analytical back end's command line gives it
+
+    @property
+    def judged(self) -> Version:
+        return self.version or V1_7
+
+    def setting(self, variable: str, default: int) -> int:
+        value = whole(self.environment.get(variable, "").strip())
+        return default if value is None else value
+
+
+def make_target(
+    back_end: str, version: str | None, nvls: bool | None, environment: Mapping[str, str], *, runs_here: bool = False
+) -> Target:
+    if str(back_end).lower() not in BACK_ENDS:
+        raise refuse("bad-value", f"unknown target {quote(str(back_end))}", suggest(str(back_end), BACK_ENDS))
+    return Target(
+        back_end=back_end.lower(),
+        version=None if version is None else parse_version(str(version)),
+        nvls=environment.get("AS_NVLS_ENABLE", "").strip() == "1" if nvls is None else nvls,
+        environment=environment,
+        runs_here=runs_here,
+    )
