@@ -178,7 +178,8 @@ def test_limits(save, monkeypatch):
     assert errors(read, save(CLEAN.replace("\n2\n", "\n10000001\n")))[0].code == "too-large"
     assert errors(sf.load_cluster, save("2000001 8 0 1 0 A100\n2000000\n"))[0].lines == (1,)
     monkeypatch.setattr(limits, "ROWS", 1)
-    assert errors(read, save(CLEAN.replace("\n2\n", "\n1\n")))[0].lines == (4,)
+    assert errors(read, save(CLEAN.replace("\n2\n", "\n1\n")))[0].code == "too-large"
+    assert len(read(save(workload(ROWS[0], gpus=8).replace("\n", "\n\n"))).index) == 1
     monkeypatch.setattr(limits, "FILE_BYTES", 10**6)
     for content in (b"a\n" * 10**6, gzip.compress(b"a\n" * 10**6)):
         assert errors(Text, save(content))[0].code == "too-large"

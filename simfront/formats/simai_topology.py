@@ -58,6 +58,9 @@ def read_topology(text: Text) -> Cluster:
 def _read(text: Text) -> Cluster:
     findings, lines = Findings(text.name), text.lines()
     header = _read_header(lines, findings)
+    if text.has_more_lines_than(limits.CABLES + 2):
+        message = f"the topology has over {limits.CABLES:,} links, which is the limit"
+        raise refuse("too-large", message, "merge parallel links", text.name, [header.line])
     ids, ids_end, lines = _read_switches(lines, header, findings)
     links = _Links(text.name, header.nodes, lines)
     if links.misshapen:
@@ -181,9 +184,6 @@ class _Links:
             if words := split(line, at, self.findings):
                 self.lines.append(at)
                 self._parse(words, at)
-                if len(self.lines) > limits.CABLES:
-                    message = f"the topology has over {limits.CABLES:,} links, which is the limit"
-                    raise refuse("too-large", message, "merge parallel links", file, [at])
                 if swamped(self.findings, at):
                     self.complete = False
                     return

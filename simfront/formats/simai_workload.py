@@ -77,8 +77,9 @@ def parse_workload(text: Text) -> WorkloadFile:
             "row-count", message, "put the number of rows after the header", [count_at or header_at], field=1
         )
         lines = chain([(count_at, " ".join(words))] if len(words) >= width - 1 else [], lines)
-    elif declared > limits.ROWS:
-        raise _too_many_rows(text.name, count_at)
+    if (declared or 0) > limits.ROWS or text.has_more_lines_than(limits.ROWS + 2):
+        message = f"the workload has over {limits.ROWS:,} rows, which is the limit"
+        raise refuse("too-large", message, "list fewer micro-batches", text.name, [count_at])
 
     counted = 0 < len(words) < width - 1
     body = by_line = _Body(text.name, width, lines)
@@ -106,11 +107,6 @@ def parse_workload(text: Text) -> WorkloadFile:
     return WorkloadFile(trace, header_at, header_words, count_at * counted, body.texts, row_lines, body is not by_line)
 
 
-def _too_many_rows(file: str, at: int) -> Exception:
-    message = f"the workload has over {limits.ROWS:,} rows, which is the limit"
-    return refuse("too-large", message, "list fewer micro-batches", file, [at])
-
-
 class _Body:
     """The rows. Each different line is parsed once."""
 
@@ -121,6 +117,7 @@ class _Body:
         self.index, self.lines = array("i"), array("i")
         self.misshapen, self.complete = False, True
         self._width = width
+        self._clean_phases: dict[tuple[object, ...], Phase] = {}
         self._own = Findings()  # of the line being parsed
         seen: dict[str, int] = {}
         remarks: dict[str, tuple[Diagnostic, ...]] = {}
@@ -140,8 +137,6 @@ class _Body:
             if kind != _BLANK:
                 self.index.append(kind)
                 self.lines.append(at)
-                if at > limits.ROWS and len(self.lines) > limits.ROWS:
-                    raise _too_many_rows(file, at)
 
     def _parse(self, words: list[str]) -> int:
         if not words:
@@ -162,6 +157,13 @@ class _Body:
         return len(self.distinct) - 1
 
     def _phase(self, at: int, words: list[str]) -> Phase:
+        key = at, *words[field_of(at, TIME) - 1 : field_of(at, SIZE)]
+        phase = self._clean_phases.get(key) or self._new_phase(at, words)
+        if not len(self._own):
+            self._clean_phases[key] = phase
+        return phase
+
+    def _new_phase(self, at: int, words: list[str]) -> Phase:
         name, blocking, token = PHASE_NAMES[at], at != WEIGHT_GRADIENT, words[field_of(at, TOKEN) - 1]
         op, group = _TOKENS.get(token.upper(), (None, None))
         if token.upper() not in _TOKENS:

@@ -8,7 +8,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import IO
 
@@ -42,7 +42,7 @@ class Text:
         if too_large:
             raise self._too_large()
         self.gzipped = self._raw.startswith(b"\x1f\x8b")
-        head = self._measure()
+        head, self._line_breaks = self._measure()
         self.has_mark = head.startswith((codecs.BOM_UTF8, *(mark for mark, _ in _MARKS)))
         self.encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
         start = head.decode(self.encoding, "replace")
@@ -58,6 +58,11 @@ class Text:
     def lines(self) -> Iterator[tuple[int, str]]:
         """Yield each line with its number, from 1."""
         return enumerate(io.TextIOWrapper(self._open(), self.encoding, "replace"), 1)
+
+    def has_more_lines_than(self, limit: int) -> bool:
+        """Blank lines do not count. This is far quicker than parsing them."""
+        filled = filterfalse(str.isspace, io.TextIOWrapper(self._open(), self.encoding, "replace"))
+        return self._line_breaks >= limit and next(islice(filled, limit, None), None) is not None
 
     def with_excerpts(self, diagnostics: Iterable[Diagnostic]) -> tuple[Diagnostic, ...]:
         """Give each diagnostic about this file the text of its first line."""
@@ -83,8 +88,8 @@ class Text:
             content.write(chunk)
         return content.getvalue()
 
-    def _measure(self) -> bytes:
-        """Hold the content to the limits without keeping it, and return its first bytes."""
+    def _measure(self) -> tuple[bytes, int]:
+        """Hold the content to the limits without keeping it, and return its first bytes and its line breaks."""
         stream, head, size, lines, unbroken = self._open(), b"", 0, 0, 0
         try:
             while chunk := stream.read(_CHUNK_BYTES):
@@ -96,7 +101,7 @@ class Text:
         except (OSError, EOFError, zlib.error) as error:
             message = f"the gzip data is damaged or cut short: {error}"
             raise self._fault("bad-gzip", message, "copy or compress the file again", lines + 1) from None
-        return head
+        return head, lines
 
     def _too_large(self) -> SimfrontError:
         message = (
