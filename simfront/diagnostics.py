@@ -53,7 +53,10 @@ class Diagnostic:
     def __str__(self) -> str:
         parts = [f"{self.severity}[{self.code}]: {self.message}"]
         if self.file and self.lines:
-            parts.append(f"  --> {self.file}:{spans(self.lines)}")
+            parts.append(
+                f"  --> {self.file}:{spans(self.lines)}"
+                + (" (the first is described)" if self.field and self.lines[1:] else "")
+            )
         elif self.file:
             parts.append(f"  --> {self.file}")
         if self.excerpt and self.lines and (self.field or self.severity != "note"):

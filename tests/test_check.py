@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -102,6 +103,19 @@ def test_the_forward_floor_cures_some_sizes_and_not_others(check):
     assert check(call("ALLREDUCE", 2000), call("ALLREDUCE", 4608), **wide) == {("error", "flow-size", (3,))}
 
 
+def test_rows_are_checked_on_the_gpus_that_simai_would_use(check):
+    expected = {("error", "too-few-gpus", (1,)), ("error", "flow-size", (3,))}
+    assert check(call("ALLREDUCE", 18000, "weights"), header={"gpus": 64}) == expected
+
+
+def test_a_lower_case_gpu_type_gets_no_nvls(check, cli, save):
+    cli("topo", "export", H100, "-o", "fabric")
+    rows = call("ALLGATHER", 4 * MIB), call("ALLREDUCE", 4 * MIB)
+    assert check(*rows, cluster="fabric", nvls=True) == {("error", "nvls-after-other", (4,))}
+    lower = save(Path("fabric").read_text().replace("H100", "h100"))
+    assert cli("check", save(workload(*rows, gpus=16, tp=8)), "--nvls", lower).status == 0
+
+
 def test_tp_1(check):
     rows = (
         call("ALLTOALL_EP", 4 * MIB),
@@ -140,6 +154,7 @@ def test_other_nvls_stalls(check, size, tp, code):
         ({"tp": 3}, "hpn16", ("error", "tp-does-not-divide", (1,))),
         ({"ep": 4}, "hpn16", ("error", "ep-does-not-divide", (1,))),
         ({"gpus": 64}, "hpn16", ("error", "too-few-gpus", (1,))),
+        ({"gpus": 20, "tp": 2}, None, ("warning", "partial-host", (1,))),
         ({"gpus": 8}, "hpn16", ("warning", "all-gpus-ignored", (1,))),
         ({"pp": 2}, "hpn16", ("warning", "pipeline-ignored", (1,))),
         ({"ga": 4}, "hpn16", ("warning", "micro-batches-not-found", (1,))),
@@ -168,7 +183,9 @@ SOUND = workload(call("ALLREDUCE", 4 * MIB), gpus=16, tp=8)
         (SOUND.replace("\t", "\xa0"), None, "encoding"),
         ("\n" + SOUND, None, "blank-line"),
         (SOUND.replace("\n", "\n\n"), None, "blank-line"),
-        (SOUND + "# end\n", None, "comment"),
+        (SOUND.replace("\n1\n", " # a\n1 # b\n") + "# end\n", None, None),
+        (SOUND.replace("\n1\n", "\n1\n# rows\n"), None, "comment"),
+        (SOUND + "\x1a", None, None),
         (SOUND.replace("ep: 1", "ep:1"), None, "key-spelling"),
         (SOUND.replace("ga: 1", "GA: 1"), None, "key-spelling"),
         (SOUND.replace(" vpp: 1", ""), None, "missing-key"),
@@ -234,6 +251,7 @@ GOOD = topology(4, 2, 2, 1, ONE_SWITCH)
     [
         (GOOD, None),
         (GOOD.replace("A100", "B200"), None),
+        (GOOD.replace("3 6 100", "3.0 6 100"), ("error", "not-an-integer", (10,))),
         (GOOD.replace(" A100", ""), ("error", "no-gpu-type", (1,))),
         (GOOD.replace("3 6 100Gbps", "3 6 800Gbps"), ("error", "rate-not-in-conf", (10,))),
         (GOOD.replace("3 6 100Gbps", "3 6 100G"), ("error", "foreign-unit", (10,))),
@@ -262,6 +280,8 @@ def test_the_conf_decides_which_rates_work(save):
         (CONF.replace("CC_MODE 1", "CC_MODE 3"), ("warning", "wider-headers", (2,))),
         (CONF.replace("CC_MODE", "cc_mode"), ("error", "letter-case", (2,))),
         (CONF.replace("KMAX_MAP 2", "KMAX_MAP 3"), ("error", "bad-rate-map", (4,))),
+        (CONF.replace("CC_MODE 1", "CC_MODE = 1"), ("error", "not-an-integer", (2,))),
+        (CONF.replace("KMIN_MAP 2 100000000000", "KMIN_MAP 2 1e11"), ("error", "bad-rate-map", (3,))),
         (CONF + "# CC_MODE 8\n", ("warning", "commented-key", (6,))),
         (CONF + "FCT_OUTPUT_FILE nowhere/fct.txt\n", ("warning", "missing-folder", (6,))),
     ],

@@ -129,10 +129,36 @@ def test_what_is_ambiguous_stays_and_the_rest_is_mended(fix, line, code):
     ]
 
 
-def test_neither_skipped_traffic_nor_a_misspelt_key_is_touched(fix):
-    for text in (workload(row(forward=(5, "ALLTOALL_EP", 8)), gpus=8, ep=8), SOUND.replace(" ep: 1", " epp: 4")):
+def test_skipped_traffic_and_doubtful_headers_and_counts_are_not_touched(fix):
+    for text in (
+        workload(row(forward=(5, "ALLTOALL_EP", 8)), gpus=8, ep=8),
+        SOUND.replace(" ep: 1", " epp: 4"),
+        SOUND.replace(" pp: 1", "").replace("pp_comm: 0", "pp_comm: 4096"),
+        SOUND.replace(" ep: 1", "").replace("ALLREDUCE", "ALLTOALL_EP"),
+        SOUND.replace("\n2\na", "\n1\n#a"),
+    ):
         done = fix(text)
         assert (done.status, done.text) == (1, text)
+
+
+def test_a_row_named_with_a_hash_is_kept(fix):
+    text = SOUND.replace("\na", "\n#1")
+    done = fix(text)
+    assert (done.status, done.text) == (0, text)
+
+
+def test_compute_takes_up_an_extra_packet(fix, save):
+    text = workload(row(forward=(5000, "ALLTOALL_EP", 9000 * 128)), gpus=256, tp=2, ep=128)
+    assert f"\t{9009 * 128}\t" in fix(text, "-n", "hpn256").text
+    before, after = (sf.run(path, "hpn256", profile="simai").iteration_time_s for path in (save(text), "once.txt"))
+    assert after == pytest.approx(before, rel=1e-4)
+
+
+def test_nothing_is_mended_for_the_wrong_cluster_or_back_end(cli, fix, save):
+    text = workload(row(forward=(5, "ALLREDUCE", 4)), gpus=8, tp=8)
+    assert fix(text, "--target", "simai-analytical").text == text
+    assert cli("check", save(text), "-n", "nowhere.topo", "--fix", "-o", "out.txt").status == 1
+    assert not Path("out.txt").exists()
 
 
 def test_the_original_is_replaced_only_by_name(cli, save):
@@ -186,6 +212,7 @@ def test_what_generate_and_export_write_passes_together(cli, seed):
     [
         ["generate", "--model", "gpt-175b", "--gpus", 24, "--tp", 6],
         ["topo", "export", "hpn16:nic=800G"],
+        ["generate", "--model", "gpt-7b", "--gpus", 32, "--tp", 8, "--pp", 4, "--micro-batch", 128, "--layers", 4],
         ["topo", "export", "hpn12"],
     ],
 )

@@ -76,6 +76,7 @@ def test_the_analytical_back_end(guard, save):
     flags = ["-w", "job.txt", "-g", "4", "-g_p_s", "2", "-r", "demo-"]
     assert guard(*STAND_IN, "analytical", *flags, "-n_p_s", "2") == (0, [])
     assert guard(*STAND_IN, "idle", *flags, "-n_p_s", "2") == (1, ["stale-report"])
+    assert guard(*STAND_IN, "analytical", *flags, "-n_p_s", "2", "-r", "mo-") == (1, ["no-report"])
     save(workload(row(weights=(5, "ALLREDUCE", 2**22)), gpus=4, tp=2), "job.txt")
     assert guard(*STAND_IN, "analytical", *flags, "-n_p_s", "1") == (1, ["not-run", "too-few-nics"])
 
@@ -107,7 +108,8 @@ def group_is_gone():
 
 
 def test_a_time_out_stops_the_whole_group(guard):
-    assert guard(*STAND_IN, "hang", *INPUTS, flags=["--timeout", "2s"]) == (1, ["timed-out", "empty-report"])
+    wrapper = ["sh", "-c", 'timeout 50 "$@"; true', "sh"]  # `timeout` makes a process group of its own.
+    assert guard(*wrapper, *STAND_IN, "hang", *INPUTS, flags=["--timeout", "2s"]) == (1, ["timed-out", "empty-report"])
     assert wait_for(group_is_gone)
 
 

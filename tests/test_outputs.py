@@ -29,6 +29,7 @@ def two_rows(first=(5, "NONE", 0), second=(5, "NONE", 0)):
         (NS3.replace(",", ";"), None),
         ("", ("empty-report", (1,))),
         (ANALYTICAL.removeprefix(SUMMARY), ("truncated-report", (3,))),
+        (ns3_report("a"), ("truncated-report", (6,))),
         (ns3_report("a", "", ""), ("phantom-row", (5, 6))),
         (ns3_report("a,b", "c"), ("broken-row", (4,))),
         (NS3.replace("0 (0.00%), 200", "NaN or Inf, 200"), ("nan-report", (2,))),
@@ -73,7 +74,11 @@ def test_simfronts_own_report_passes(profile):
     assert sf.check(["out", "gpt7b.txt"], "hpn32").ok
 
 
-@pytest.mark.parametrize(("names", "line"), [("a", 6), ("abc", 8), ("ax", 5)])
+def test_a_complete_report_does_not_excuse_a_certain_stall(save):
+    assert graded(sf.check([save(NS3), save(two_rows((5, "ALLREDUCE", 576_000)))])) == {("error", "flow-size", (3,))}
+
+
+@pytest.mark.parametrize(("names", "line"), [("abc", 8), ("ax", 5)])
 def test_rows_that_are_not_the_workloads(save, names, line):
     assert graded(sf.check([save(ns3_report(*names)), save(two_rows())])) == {("error", "report-rows", (line,))}
 

@@ -11,6 +11,7 @@ from simfront.formats.simai_conf import OUTPUT_FILES, PAYLOAD, RATE_MAPS, Conf, 
 from simfront.formats.text import Text
 from simfront.formats.words import number, whole
 
+_INTEGERS = (PAYLOAD, "CC_MODE", "ENABLE_QCN", "BUFFER_SIZE")
 _WIDER_HEADERS = {3: "HPCC", 7: "TIMELY", 10: "HPCC-PINT"}
 
 
@@ -40,6 +41,13 @@ def check_conf(text: Text, target: Target) -> tuple[Rates, tuple[Diagnostic, ...
                 findings.error("letter-case", message, "write it in capitals", [setting.line], "simai", setting.field)
             elif setting.commented:
                 warn("commented-key", f"SimAI has no comments, so it still reads this {key}", "delete it", setting, 0)
+    for key in _INTEGERS:
+        if (given := conf.get(key)) and not (word := "".join(given.values[:1])).isdigit():
+            message, remedy = (
+                f"{key} is {quote(word)}, and SimAI reads digits only",
+                "write the key, a space and digits",
+            )
+            findings.error("not-an-integer", message, remedy, [given.line], "simai", given.field + 1)
     if conf.payload_bytes != PACKET_BYTES:
         message = (
             f"packets carry {conf.payload_bytes} bytes, and SimAI's test for a flow's end is wired to {PACKET_BYTES}"
@@ -69,4 +77,7 @@ def _rates(conf: Conf, key: str, findings: Findings) -> frozenset[int]:
         message = f"{key} declares {count} rates, and {len(pairs)} numbers follow"
         remedy = f"give {key} a count, then that many pairs of bit/s and a value"
         findings.error("bad-rate-map", message, remedy, [setting.line], "simai", setting.field + 1)
+    elif odd := next((word for word in setting.values[1 : len(pairs) : 2] if not word.isdigit()), None):
+        message = f"SimAI reads only the digits that the rate {odd} starts with"
+        findings.error("bad-rate-map", message, "write rates in full, in bit/s", [setting.line], "simai")
     return frozenset(int(rate or 0) for rate in pairs[::2])

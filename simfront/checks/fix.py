@@ -8,6 +8,7 @@ from simfront.checks.kinds import Kind
 from simfront.checks.repair import Change, Mender
 from simfront.checks.rewrite import repaired
 from simfront.checks.runner import Inspection
+from simfront.checks.spelling import check_pp_comm
 from simfront.checks.target import NS3, Target, make_target
 from simfront.checks.topology import check_cluster
 from simfront.checks.workload import check_trace, check_workload_file
@@ -30,14 +31,18 @@ def fix_workload(
     for name in files:
         inspection.add(name)
     texts = inspection.texts[Kind.WORKLOAD]
-    if len(texts) != 1:
-        fault = refuse("cannot-fix", f"--fix repairs one workload, and {len(texts)} are given", "name exactly one")
-        raise SimfrontError([*fault.diagnostics, *inspection.said])
     fabric = inspection.check_clusters(cluster, conf)
-    # The repairs are for ns-3, the stricter reader; they do the other targets no harm.
-    strictest, file = replace(target, back_end=NS3), parse_workload(texts[0])
-    judged = check_workload_file(texts[0], file, fabric, strictest)
-    lines, changes, notes = repaired(texts[0], file, judged, fabric, conf, strictest)
+    on_cluster = cluster is not None or inspection.texts[Kind.TOPOLOGY] or inspection.texts[Kind.CLUSTER_TOML]
+    if len(texts) != 1 or inspection.outputs:
+        fault = refuse("cannot-fix", "--fix repairs one workload, and no other kind of file", "name exactly one")
+        raise SimfrontError([*fault.diagnostics, *inspection.said])
+    if on_cluster and fabric is None:
+        fault = refuse("cannot-fix", "nothing was written: the repairs depend on the cluster", "give one sound cluster")
+        raise SimfrontError([*inspection.said, *fault.diagnostics])
+    # Faults of form are those that ns-3 finds, whatever the target, so that every change is listed.
+    file = parse_workload(texts[0])
+    judged = check_workload_file(texts[0], file, fabric, replace(target, back_end=NS3))
+    lines, changes, notes = repaired(texts[0], file, judged, fabric, conf, target)
     write_files(output.parent, {output.name: lines})
 
     again = Inspection(target)
@@ -48,16 +53,20 @@ def fix_workload(
 
 def trace_for_export(trace: Trace, *, keep_small: bool, force: bool) -> tuple[Trace, list[Diagnostic]]:
     """Mend a generated trace so that SimAI can run it, or refuse it. Return it with notes on what changed."""
-    judged, findings = check_trace(trace, None, _EXPORT), Findings()
+    judged, notes, faults = check_trace(trace, None, _EXPORT), Findings(), Findings()
     assert judged.rules is not None
+    assert trace.header is not None
+    check_pp_comm(trace.header, faults)
     mender = Mender(judged.rules, None, None, keep_small=keep_small)
     trace, changes = mender.mend(trace)
     for change in changes:
-        findings.note("mended", f"for SimAI, {change.message}; {change.effect}", scope="simai")
-    left = [found for found in check_trace(trace, None, _EXPORT).diagnostics if found.severity != "note"]
-    if keep_small:
-        left = [replace(found, severity="warning") if found.code == "small-collective" else found for found in left]
-    return trace, [*findings.diagnostics(), *mender.notes, *_unless_forced(left, force)]
+        notes.note("mended", f"for SimAI, {change.message}; {change.effect}", scope="simai")
+    faults.absorb(
+        replace(found, severity="warning") if keep_small and found.code == "small-collective" else found
+        for found in check_trace(trace, None, _EXPORT).diagnostics
+        if found.severity != "note"
+    )
+    return trace, [*notes.diagnostics(), *mender.notes, *_unless_forced(list(faults.diagnostics()), force)]
 
 
 def cluster_for_export(cluster: Cluster, *, force: bool) -> list[Diagnostic]:

@@ -28,6 +28,7 @@ _LONG_FLAGS = {
     "--gpus-per-server": "-g_p_s",
     "--nic_per_server": "-n_p_s",
     "--result": "-r",
+    "--result_folder": "-r_f",
 }
 _AFTER_THE_RUN = {"likely-stall", "no-known-stall", "report-rows", "not-simulated"}
 
@@ -88,8 +89,9 @@ def guard(
         return inspection.run(command.flags.get("-n"), command.flags.get("-c"))
 
     findings = Findings()
-    if "-w" not in command.flags:
-        message = "the command has no -w, so its workload was not checked"
+    required = ("-w", "-g", "-g_p_s", "-n_p_s") if command.analytical else ("-w", "-n", "-c")
+    if missing := [flag for flag in required if flag not in command.flags]:
+        message = f"the command has no {', '.join(missing)}, which SimAI needs, so its inputs were not all checked"
         findings.warning("inputs-unknown", message, "give SimAI's own command line, not a script that hides it")
     before = CheckReport.of([*findings.diagnostics(), *inspect([])])
     show(before)
@@ -123,19 +125,23 @@ def _analytical_cluster(flags: dict[str, str]) -> Cluster | None:
 
 def _reports(command: Command) -> dict[Path, tuple[int, ...]]:
     """The reports that the command could write, each with what shows whether it has been written since."""
-    patterns = REPORT_PATTERNS[1:] if command.analytical else ("ncclFlowModel_EndToEnd.csv",)
-    paths = sorted(
-        path for pattern in (patterns if "-w" in command.flags else REPORT_PATTERNS) for path in Path().glob(pattern)
-    )
-    ending = command.flags.get("-r", "") + "EndToEnd.csv" if command.analytical else ""
-    stats = {path: path.stat() for path in paths if str(path).endswith(ending) and path.is_file()}
-    return {path: (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats.items()}
+    flags = command.flags
+    if command.analytical and "-r" in flags:
+        paths = [Path("results", flags.get("-r_f", ""), f"{flags['-r']}EndToEnd.csv")]
+    elif command.analytical:
+        paths = sorted(Path("results", flags.get("-r_f", "")).glob("*EndToEnd.csv"))
+    elif "-w" in flags:
+        paths = [Path("ncclFlowModel_EndToEnd.csv")]
+    else:
+        paths = sorted(path for pattern in REPORT_PATTERNS for path in Path().glob(pattern))
+    stats = {path: path.stat() for path in paths if path.is_file()}
+    return {path: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}
 
 
 def _judge_exit(command: Command, status: int | None, timeout_s: float | None, findings: Findings) -> None:
     name = quote(command.words[0])
     if status is None:
-        message = f"{name} was stopped after {format_time(timeout_s or 0)}, with every process that it had started"
+        message = f"{name} was stopped after {format_time(timeout_s or 0)}, with its process group"
         findings.error("timed-out", message, "raise --timeout, or use `simfront run --profile simai`")
     elif status:
         how = (

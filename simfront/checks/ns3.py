@@ -8,6 +8,7 @@ import numpy as np
 
 from simfront.checks.cells import Verdict, describe
 from simfront.checks.target import FORWARD_FLOOR, LARGE_FLOWS, V1_7, Target, Version
+from simfront.diagnostics import plural
 from simfront.formats.simai_workload import TOKEN
 from simfront.workload.as_simai import FORWARD_FLOOR_BYTES, NVLS_GPUS, NVLS_RANKS, float32
 from simfront.workload.layout import Group, Layout
@@ -113,7 +114,7 @@ class Build:
         elif phase.op is Op.ALLTOALL:
             flow, sum_up = size // ranks, f"{ranks} ranks"
         else:
-            flow, sum_up = size // ranks // per_host, f"{ranks} ranks and {per_host} channels"
+            flow, sum_up = size // ranks // per_host, f"{ranks} ranks and {plural(per_host, 'channel')}"
         if flow % PACKET_BYTES not in _ENDING_REMAINDERS:
             read_as = f", which it takes as {size}" if size != phase.size_bytes else ""
             why = f"{flow} mod {PACKET_BYTES} is not from 9 to 8947" if flow >= _ENDING_REMAINDERS.start else "under 9"

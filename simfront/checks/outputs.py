@@ -38,7 +38,7 @@ class Output(NamedTuple):
 def empty_output(name: str) -> Output:
     findings = Findings(name)
     message = "the report is empty: SimAI stalled, crashed or was stopped, whatever its exit status was"
-    findings.error("empty-report", message, "check it together with the workload, to find the row", [1], "simai")
+    findings.error("empty-report", message, "the workload, checked with it, shows the likely row", [1], "simai")
     return Output(name, None, findings.diagnostics())
 
 
@@ -82,27 +82,28 @@ def _times(file: ReportFile, width: int) -> Iterator[tuple[int, str]]:
 
 
 def _cut_short(file: ReportFile) -> str | None:
+    """Say what shows that part of the report is missing."""
     if file.columns is None or not file.rows:
         return "it has no rows"
-    rows = [row.cells for row in file.rows if len(row.cells) == len(file.columns.cells)]
-    if not file.analytical:
+    rows, width = [row.cells for row in file.rows], len(file.columns.cells)
+    if file.analytical:
+        if file.summary is None or file.summary_labels is None:
+            return f"it stops after {plural(len(rows), 'row')}, and has no summary"
+        if len(rows[-1]) < width:
+            return "its last row is cut"
+        summary = dict(zip(map(str.strip, file.summary_labels.cells), file.summary.cells, strict=False))
+        compute_us, rounding_us = _value(summary.get("total comp", "0")), 1.0
+    else:
         if file.sums is None or file.last is None or len(file.last.cells) < _LAST_CELLS:
-            return f"it stops after {plural(len(file.rows), 'row')}, before the totals"
-        off = abs(_value(file.last.cells[5]) - _value(rows[0][-1])) if rows else 0
-        return (
-            "its total is not the time at which its rows finish"
-            if off > 1e-3 + 1e-9 * _value(rows[0][-1] if rows else "0")
-            else None
-        )
-    if file.summary is None or file.summary_labels is None:
-        return f"it stops after {plural(len(file.rows), 'row')}, and has no summary"
-    if len(file.rows[-1].cells) < len(file.columns.cells):
-        return "its last row is cut"
-    total = dict(zip((label.strip() for label in file.summary_labels.cells), file.summary.cells, strict=False))
+            return f"it stops after {plural(len(rows), 'row')}, before the totals"
+        if len(rows[0]) == width and abs(_value(file.last.cells[5]) - _value(rows[0][-1])) > 1e-3:
+            return "its total is not the time at which its rows finish"
+        compute_us, rounding_us = sum(map(_value, file.sums.cells[2:5])), 1e-3
     listed_us = sum(_value(cell) for cells in rows for cell in cells[2:5])
-    # Each cell is rounded to a whole microsecond.
-    if _value(total.get("total comp", "0")) - listed_us > 3 * len(file.rows) + 1 and len(rows) == len(file.rows):
-        return "its rows hold less compute time than its summary says"
+    if compute_us - listed_us > 3 * len(rows) * rounding_us + 1e-6 * compute_us and all(
+        len(cells) == width for cells in rows
+    ):
+        return "its rows hold less compute time than its total"
     return None
 
 

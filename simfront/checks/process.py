@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NoReturn
 
 from simfront.diagnostics import quote, refuse
@@ -40,13 +41,25 @@ def run_process(
 
 def _stop_group(process: "subprocess.Popen[bytes]") -> None:
     try:
-        with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
-            os.killpg(process.pid, signal.SIGTERM)
+        _signal_session(process.pid, signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
             process.wait(_GRACE_S)
     finally:  # Also after a second Ctrl-C.
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        _signal_session(process.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_GRACE_S)
+
+
+def _signal_session(leader: int, number: int) -> None:
+    """Signal the command's group, and the groups that wrappers such as `timeout` have made in its session."""
+    groups = {leader}
+    for entry in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if os.getsid(int(entry.name)) == leader:
+                groups.add(os.getpgid(int(entry.name)))
+    for group in groups:
+        with suppress(OSError):
+            os.killpg(group, number)
 
 
 @contextmanager

@@ -13,11 +13,14 @@ from simfront.cluster.model import Cluster
 from simfront.diagnostics import Diagnostic, plural, printable, spans
 from simfront.inputs import load_cluster
 from simfront.units import format_time
-from simfront.workload.rows import PHASES, Op, Phase
+from simfront.workload.layout import Group
+from simfront.workload.rows import Op, Phase
 from simfront.workload.trace import Trace
 
 if TYPE_CHECKING:
     from simfront.checks.timing import Timer
+
+_NOTICEABLE = 8e-4  # of a phase's time: repairs keep within 0.1%
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,7 +28,7 @@ class Change:
     """`time_change_s` is what it adds to the iteration under the simai profile, over all its lines; None if unknown."""
 
     code: str
-    lines: tuple[int, ...]
+    lines: tuple[int, ...] = ()
     message: str
     effect: str = "no effect on the time"
     time_change_s: float | None = 0.0
@@ -42,24 +45,30 @@ class Change:
 class Mender:
     """`notes` say what the times in the changes assume."""
 
-    def __init__(self, rules: Ns3Rules, cluster: Cluster | None, conf: str | None, *, keep_small: bool = False) -> None:
-        self._rules, self._cluster, self._conf, self._keep_small = rules, cluster, conf, keep_small
+    def __init__(
+        self,
+        rules: Ns3Rules,
+        cluster: Cluster | None,
+        conf: str | None,
+        *,
+        keep_small: bool = False,
+        only_empty: bool = False,
+    ) -> None:
+        self._rules, self._cluster, self._conf = rules, cluster, conf
+        self._keep_small, self._only_empty = keep_small, only_empty
+        self._resized = cache(self._resize)
         self.notes: list[Diagnostic] = []
 
     def mend(self, trace: Trace) -> tuple[Trace, list[Change]]:
-        rows = list(trace.distinct)
+        rows = []
         found: dict[Change, list[Ints]] = {}
-        mend_call = cache(self._mend_call)
         for kind, row in enumerate(trace.distinct):
-            for at in range(PHASES):
-                phase = row.phases[at]
-                if phase.op and (mended := mend_call(at, Phase(0, *phase[1:]), row.delay_ns)):
-                    new, change = mended
-                    new = new._replace(compute_ns=new.compute_ns + phase.compute_ns)
-                    rows[kind] = rows[kind]._replace(
-                        phases=(*rows[kind].phases[:at], new, *rows[kind].phases[at + 1 :])
-                    )
+            phases = list(row.phases)
+            for at, phase in enumerate(row.phases):
+                if phase.op and (mended := self._mend_call(at, phase, row.delay_ns)):
+                    phases[at], change = mended
                     found.setdefault(change, []).append(trace.copies(kind))
+            rows.append(row._replace(phases=tuple(phases)))
         changes = [
             _over(change, sum(map(len, copies)), sorted(line for some in copies for line in trace.lines_of(some)))
             for change, copies in found.items()
@@ -67,36 +76,52 @@ class Mender:
         return replace(trace, distinct=tuple(rows)), changes
 
     def _mend_call(self, at: int, phase: Phase, delay_ns: float) -> tuple[Phase, Change] | None:
-        rules, what, nothing = self._rules, describe(at, phase), phase._replace(op=None, size_bytes=0)
+        nothing, group = phase._replace(op=None, size_bytes=0), self._rules.build.group(at, phase)
         if not phase.size_bytes:
-            return nothing, Change(code="zero-bytes", lines=(), message=f"{what} became NONE")
-        group = rules.build.group(at, phase)
-        if group is None or phase.op is None or phase.op is Op.BROADCAST:
+            return nothing, Change(code="zero-bytes", message=f"{describe(at, phase)} became NONE")
+        if self._only_empty or group is None or phase.op is None:
             return None
-        if rules.is_small(at, phase):
+        if self._rules.is_small(at, phase):
             if self._keep_small:
                 return None
             latency_ns = round(self._timer.latency_s(phase.op, group) * 1e9 + delay_ns)
-            message = f"{what} became {format_time(latency_ns / 1e9)} of compute"
-            change = Change(code="small-collective", lines=(), message=message)
+            message = f"{describe(at, phase)} became {format_time(latency_ns / 1e9)} of compute"
+            change = Change(code="small-collective", message=message)
             if not phase.blocking:
-                change = replace(
-                    change, effect="it no longer overlaps, which adds at most", time_change_s=latency_ns / 1e9
-                )
-            return nothing._replace(compute_ns=latency_ns), change
+                effect = "it no longer overlaps, which adds at most"
+                change = replace(change, effect=effect, time_change_s=latency_ns / 1e9)
+            return nothing._replace(compute_ns=phase.compute_ns + latency_ns), change
+
+        if (resized := self._resized(at, phase._replace(compute_ns=0), phase.op, group)) is None:
+            return None
+        size, before_s, after_s = resized
+        message = f"{describe(at, phase)} became {size} bytes ({size - phase.size_bytes:+})"
+        offset_ns = 0
+        # One more packet in a flow of one or two shows in the time. The row's compute takes that up, if it can.
+        if phase.blocking and abs(after_s - before_s) > _NOTICEABLE * (before_s + phase.compute_ns / 1e9):
+            offset_ns = max(round((before_s - after_s) * 1e9), -int(phase.compute_ns))
+            message += f", and its compute time moved by {offset_ns:+} ns to make up for that" if offset_ns else ""
+        effect = "the time changes by" if phase.blocking else "the time changes by at most"
+        change = Change(
+            code="flow-size", message=message, effect=effect, time_change_s=after_s - before_s + offset_ns / 1e9
+        )
+        return phase._replace(size_bytes=size, compute_ns=phase.compute_ns + offset_ns), change
+
+    def _resize(self, at: int, phase: Phase, op: Op, group: Group) -> tuple[int, float, float] | None:
+        """For a size that stalls, return the nearest that does not, and the collective's time before and after."""
+        build = self._rules.build
+        builds = [build, *(doubt.build for doubt in self._rules.older)]
 
         def stalls(size: int) -> bool:
-            failures = (build.failure(at, phase._replace(size_bytes=size)) for build in builds)
+            failures = (each.failure(at, phase._replace(size_bytes=size)) for each in builds)
             return any(failure and failure.code == "flow-size" for failure in failures)
 
-        builds = [rules.build, *(doubt.build for doubt in rules.older)]
         if not stalls(phase.size_bytes) or (size := nearest_size(phase.size_bytes, stalls)) is None:
             return None
-        new = phase._replace(size_bytes=size)
-        before, after = (self._timer.time_s(phase.op, group, rules.build.size(at, each)) for each in (phase, new))
-        message = f"{what} became {size} bytes ({size - phase.size_bytes:+})"
-        effect = "the time changes by" if phase.blocking else "the time changes by at most"
-        return new, Change(code="flow-size", lines=(), message=message, effect=effect, time_change_s=after - before)
+        before_s, after_s = (
+            self._timer.time_s(op, group, build.size(at, each)) for each in (phase, phase._replace(size_bytes=size))
+        )
+        return size, before_s, after_s
 
     @cached_property
     def _timer(self) -> "Timer":

@@ -7,19 +7,20 @@ from itertools import dropwhile
 
 from simfront.checks.repair import Change, Mender
 from simfront.checks.spelling import ODD_SPACE, keys_read_by_position
-from simfront.checks.target import Target
+from simfront.checks.target import NS3, Target
 from simfront.checks.workload import Judged
 from simfront.cluster.model import Cluster
 from simfront.diagnostics import Diagnostic, Findings, SimfrontError
 from simfront.formats.simai_header import write_header
-from simfront.formats.simai_workload import FIELDS, SIZE, TIME, TOKEN, WorkloadFile, field_of, token_of
+from simfront.formats.simai_workload import FIELDS, SIZE, TIME, TOKEN, WorkloadFile, field_of, is_hashed_row, token_of
 from simfront.formats.text import Text
 from simfront.formats.words import number, rewrapped
+from simfront.workload.layout import Group
 from simfront.workload.rows import Row
 from simfront.workload.trace import Header
 
 _COMMENT = re.compile(r"(?:^|\s+)#.*", re.DOTALL)
-_HEADER_CODES = {"missing-key", "key-spelling", "header-dialect", "repeated-key", "letter-case", "not-an-integer"}
+_HEADER_CODES = {"missing-key", "key-spelling", "header-dialect", "letter-case", "not-an-integer"}
 # Faults of form that the copy no longer has, and what was done about each.
 _RESPELT = {
     "encoding": "saved as plain UTF-8, with plain spaces and line ends",
@@ -35,13 +36,12 @@ def repaired(
 ) -> tuple[Iterator[str], list[Change], list[Diagnostic]]:
     """Return the copy's lines, the changes, and notes on them."""
     trace, notes = file.trace, []
-    changes = [
-        Change(code=found.code, lines=found.lines, message=_RESPELT[found.code])
-        for found in judged.diagnostics
-        if found.code in _RESPELT
-    ]
+    # The reader's list of comments is the full one: the check leaves out those that SimAI ignores.
+    respelt = [found for found in trace.diagnostics if found.code == "comment"]
+    respelt += [found for found in judged.diagnostics if found.code in _RESPELT and found.code != "comment"]
+    changes = [Change(code=found.code, lines=found.lines, message=_RESPELT[found.code]) for found in respelt]
     if judged.rules:
-        mender = Mender(judged.rules, cluster, conf)
+        mender = Mender(judged.rules, cluster, conf, only_empty=target.back_end != NS3)
         try:
             trace, mended = mender.mend(trace)
             changes, notes = changes + mended, mender.notes
@@ -76,21 +76,26 @@ def repaired(
 
 
 def _count_is_clear(judged: Judged) -> bool:
-    """Where a line is not a whole row, the number of rows is anyone's guess."""
-    return all(found.code != "field-count" for found in judged.diagnostics)
+    """Where a line may or may not be a row, the number of rows is anyone's guess."""
+    return all(found.code not in ("field-count", "commented-row") for found in judged.diagnostics)
 
 
 def _header(file: WorkloadFile, judged: Judged, cluster: Cluster | None, target: Target) -> str | None:
     """Return a new header, if the old one has a fault that has only one cure."""
     header = file.trace.header
     codes = {found.code for found in judged.diagnostics if file.header_at in found.lines}
-    # An unknown word may be a misspelt key, whose value a default must not replace.
-    if header is None or not header.policy.startswith("HYBRID_TRANSFORMER") or "unknown-key" in codes:
+    # An unknown word may be a misspelt key, which a default must not replace; of two values, either may be meant.
+    if header is None or not header.policy.startswith("HYBRID_TRANSFORMER") or codes & {"unknown-key", "repeated-key"}:
         return None
+    experts = any(
+        phase.op and phase.group in (Group.EP, Group.DP_EP) and phase.size_bytes
+        for row in file.trace.distinct
+        for phase in row.phases
+    )
     whole: Header = replace(
         header,
-        ep=header.ep or 1,
-        pp=header.pp or 1,
+        ep=header.ep or (None if experts else 1),
+        pp=header.pp or (None if header.pp_bytes else 1),
         vpp=header.vpp or 1,
         ga=header.ga or 1,
         gpus=header.gpus or (cluster.gpus if cluster else None),
@@ -119,7 +124,7 @@ def _respell(line: str, before: Row, after: Row) -> str:
 
 
 def _plain(line: str) -> str:
-    return ODD_SPACE.sub(" ", _COMMENT.sub("", line.rstrip("\n")))
+    return ODD_SPACE.sub(" ", (line if is_hashed_row(line) else _COMMENT.sub("", line)).rstrip("\n"))
 
 
 def _lines(

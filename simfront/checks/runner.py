@@ -11,9 +11,8 @@ from typing import Any
 from simfront.checks.conf import STOCK_RATES, check_conf
 from simfront.checks.kinds import Kind, kind_of
 from simfront.checks.outputs import Output, check_output, compare, empty_output
-from simfront.checks.stalls import STALL_CODES
-from simfront.checks.target import ANALYTICAL, NS3, SIMFRONT, Target, make_target
-from simfront.checks.topology import check_cluster
+from simfront.checks.target import ANALYTICAL, NS3, Target, make_target
+from simfront.checks.topology import check_cluster, gpu_as_spelt
 from simfront.checks.workload import check_send_latency, check_workload_file
 from simfront.cluster.model import Cluster
 from simfront.diagnostics import Diagnostic, Findings, SimfrontError, gravest_first, plural, refuse
@@ -99,7 +98,7 @@ def check(
         inspection.add(name)
     if target is None and any(output.file and output.file.analytical for output in inspection.outputs):
         inspection.target = replace(aim, back_end=ANALYTICAL)
-    inspection.note_idle_flags(version=simai_version is not None, nvls=nvls is not None)
+    inspection.said += inspection.target.idle_flags(nvls_given=nvls is not None)
     return CheckReport.of(inspection.run(cluster, conf), strict=strict)
 
 
@@ -123,11 +122,6 @@ class Inspection:
                 self._note("always-empty", message, "its result is in EndToEnd.csv", str(path))
             else:
                 self._add_file(name, path, kind)
-
-    def note_idle_flags(self, *, version: bool, nvls: bool) -> None:
-        back_end = self.target.back_end
-        if idle := ["--simai-version"] * (version and back_end == SIMFRONT) + ["--nvls"] * (nvls and back_end != NS3):
-            self._note("no-effect", f"no effect for the target {back_end}: {', '.join(idle)}", "")
 
     def run(self, cluster: Cluster | PathLike | None, conf: PathLike | None) -> list[Diagnostic]:
         self.check_workloads(self.check_clusters(cluster, conf))
@@ -163,6 +157,8 @@ class Inspection:
                 loaded, topology = self._load(fabric)
                 in_force = rates[-1] if rates and (conf is not None or len(rates) == 1) else STOCK_RATES
                 self.said += check_cluster(loaded, topology, in_force, self.target)
+                if topology and self.target.back_end == NS3:
+                    loaded = replace(loaded, gpu=gpu_as_spelt(topology)[1])
         return loaded if wanted else None
 
     def _load(self, source: Text | Cluster | PathLike) -> tuple[Cluster, Text | None]:
@@ -182,13 +178,14 @@ class Inspection:
     def _check_workload(self, text: Text, cluster: Cluster | None, outputs: list[Output]) -> None:
         file = parse_workload(text)
         judged = check_workload_file(text, file, cluster, self.target)
-        diagnostics = judged.diagnostics
+        any_finished = False
         for output in outputs:
             finished, on_report, on_workload = compare(output, judged, len(file.row_lines), self.target)
             self.said += on_report.diagnostics() + text.with_excerpts(on_workload.diagnostics())
-            if finished:  # Whatever might have stalled did not.
-                diagnostics = tuple(found for found in diagnostics if found.code not in STALL_CODES)
-        self.said += diagnostics
+            any_finished |= finished
+        if any_finished and self.target.version is None:  # Then it was no older build that ran.
+            judged = check_workload_file(text, file, cluster, replace(self.target, version=self.target.judged))
+        self.said += judged.diagnostics
 
     def _add_file(self, name: PathLike, path: Path, kind: Kind | None) -> None:
         try:

@@ -1,5 +1,6 @@
 """What simfront's readers forgive, and SimAI's do not."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -28,6 +29,16 @@ def for_simai(diagnostics: Iterable[Diagnostic]) -> Iterator[Diagnostic]:
             yield replace(found, severity="error", scope="simai") if found.code in _FATAL_TO_SIMAI else found
 
 
+def spare_harmless_comments(diagnostics: Iterable[Diagnostic], file: WorkloadFile) -> Iterator[Diagnostic]:
+    """SimAI ignores the ends of lines 1 and 2, and whatever follows the last row."""
+    last = file.row_lines[-1] if file.row_lines else math.inf
+    for found in diagnostics:
+        if found.code != "comment":
+            yield found
+        elif harmful := tuple(at for at in found.lines if at not in (file.header_at, file.count_at) and at < last):
+            yield replace(found, lines=harmful, field=found.field if harmful[0] == found.lines[0] else None)
+
+
 def check_encoding(text: Text, target: Target, findings: Findings) -> None:
     if text.gzipped:
         severity: Severity = "error" if target.runs_here else "note"
@@ -35,14 +46,14 @@ def check_encoding(text: Text, target: Target, findings: Findings) -> None:
     if text.has_mark:
         what = "a byte-order mark" if text.encoding == "utf-8-sig" else text.encoding.upper()
         message = f"the file is saved with {what}, which SimAI cannot read"
-        findings.error("encoding", message, f"save it as UTF-8 without a mark; {_FIX}", [1], "simai")
+        findings.error("encoding", message, "save it as UTF-8 without a mark", [1], "simai")
 
 
 def check_spaces(line: str, lines: Iterable[int], findings: Findings) -> None:
     if not line.isascii() and (match := ODD_SPACE.search(line)):
         message = f"SimAI does not take U+{ord(match[0]):04X} for a space"
         field = max(len(line[: match.start()].split()), 1)
-        findings.error("encoding", message, f"use plain spaces or tabs; {_FIX}", lines, "simai", field)
+        findings.error("encoding", message, "use plain spaces or tabs", lines, "simai", field)
 
 
 def check_workload_spelling(text: Text, file: WorkloadFile, target: Target, findings: Findings) -> None:
@@ -115,12 +126,17 @@ def _check_header(words: list[str], header: Header, target: Target, findings: Fi
                 "write digits only",
                 field + 1,
             )
-        elif key == "pp_comm" and (header.pp_bytes or 0) >= _INT32:
-            message = f"pp_comm {value} does not fit SimAI's 32 bits, and it aborts"
-            error("int32-overflow", message, "keep pp_comm under 2^31", field + 1)
+        elif key == "pp_comm":
+            check_pp_comm(header, findings, field + 1)
         plain &= value.isdigit()
     if not _check_missing(header, target, findings) and findings.error_count == errors:
         _check_order(keys, header, target, findings, plain=plain)
+
+
+def check_pp_comm(header: Header, findings: Findings, field: int | None = None) -> None:
+    if (header.pp_bytes or 0) >= _INT32:
+        message = f"pp_comm {header.pp_bytes} does not fit SimAI's 32 bits, and it aborts"
+        findings.error("int32-overflow", message, "keep pp_comm under 2^31", header.lines, "simai", field)
 
 
 def _check_missing(header: Header, target: Target, findings: Findings) -> bool:

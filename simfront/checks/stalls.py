@@ -167,4 +167,5 @@ def _before(change: Version) -> Version:
 
 def _doubted(failure: Verdict, doubt: Doubt) -> Verdict:
     message = f"{failure.message}; {doubt.when}"
-    return failure._replace(severity="warning", message=message, help=f"{failure.help} (needed {doubt.when})")
+    remedy = failure.help.replace("--fix", "--fix --nvls") if doubt.build.nvls else failure.help
+    return failure._replace(severity="warning", message=message, help=remedy)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import NamedTuple
 
-from simfront.diagnostics import quote, refuse, suggest
+from simfront.diagnostics import Diagnostic, Findings, quote, refuse, suggest
 from simfront.formats.words import whole
 
 NS3, ANALYTICAL, SIMFRONT = BACK_ENDS = "simai", "simai-analytical", "simfront"
@@ -61,6 +61,13 @@ class Target:
     @property
     def judged(self) -> Version:
         return self.version or V1_7
+
+    def idle_flags(self, *, nvls_given: bool) -> tuple[Diagnostic, ...]:
+        findings = Findings()
+        idle = ["--simai-version"] * bool(self.version and self.back_end == SIMFRONT)
+        if idle := idle + ["--nvls"] * (nvls_given and self.back_end != NS3):
+            findings.note("no-effect", f"no effect for the target {self.back_end}: {', '.join(idle)}")
+        return findings.diagnostics()
 
     def setting(self, variable: str, default: int) -> int:
         value = whole(self.environment.get(variable, "").strip())

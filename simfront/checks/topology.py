@@ -72,7 +72,13 @@ def _check_text(text: Text, target: Target, findings: Findings) -> None:
     check_encoding(text, target, findings)
     for at, line in text.lines():
         check_spaces(line, [at], findings)
-    at, words = next_words(text.lines(), Findings())
-    if len(words) >= _GPU_FIELD and words[_GPU_FIELD - 1] not in _KNOWN_GPUS:
-        message = f"SimAI does not know the GPU type {quote(words[_GPU_FIELD - 1])}, which only means no NVLS"
+    at, gpu = gpu_as_spelt(text)
+    if gpu and gpu not in _KNOWN_GPUS:
+        message = f"SimAI does not know the GPU type {quote(gpu)}, which only means no NVLS"
         findings.note("unknown-gpu-type", message, f"it knows {', '.join(_KNOWN_GPUS)}", [at], "simai", _GPU_FIELD)
+
+
+def gpu_as_spelt(text: Text) -> tuple[int, str | None]:
+    """Return the header's line and its GPU type. To SimAI, `h100` is no H100."""
+    at, words = next_words(text.lines(), Findings())
+    return at, words[_GPU_FIELD - 1] if len(words) >= _GPU_FIELD else None

@@ -11,7 +11,7 @@ from simfront.checks.analytical import analytical_hits
 from simfront.checks.cells import Hit, Verdict, describe, judge_calls, report
 from simfront.checks.ns3 import Build, Hosts
 from simfront.checks.reach import Reach
-from simfront.checks.spelling import check_workload_spelling, for_simai
+from simfront.checks.spelling import check_workload_spelling, for_simai, spare_harmless_comments
 from simfront.checks.stalls import SMALL_BYTES, Ns3Rules
 from simfront.checks.target import ANALYTICAL, NS3, SIMFRONT, TRIGGERS_KEPT, V1_7, Target
 from simfront.cluster.model import Cluster
@@ -43,7 +43,7 @@ def check_workload_file(text: Text, file: WorkloadFile, cluster: Cluster | None,
     if target.back_end == SIMFRONT:
         findings.absorb(found for found in file.trace.diagnostics if found.scope == "input")
     else:
-        findings.absorb(for_simai(file.trace.diagnostics))
+        findings.absorb(for_simai(spare_harmless_comments(file.trace.diagnostics, file)))
         check_workload_spelling(text, file, target, findings)
     judged = check_trace(file.trace, cluster, target)
     findings.absorb(judged.diagnostics)
@@ -86,6 +86,9 @@ def _hosts(header: Header, cluster: Cluster | None, findings: Findings) -> tuple
     source = "the header's" if header.gpus else "for want of all_gpus,"
     message = f"no cluster is given, so assumed {source} {plural(gpus, 'GPU')} in hosts of {ASSUMED_PER_HOST}"
     findings.note("cluster-assumed", message, "pass -n: which sizes stall depends on the hosts", header.lines)
+    if gpus > ASSUMED_PER_HOST and gpus % ASSUMED_PER_HOST:
+        message = f"{gpus} GPUs do not fill hosts of {ASSUMED_PER_HOST}, and SimAI crashes on a host that is not full"
+        findings.warning("partial-host", message, "pass -n if the hosts have another size", header.lines, "simai")
     return gpus, Hosts(min(gpus, ASSUMED_PER_HOST), None, assumed=True)
 
 
@@ -93,7 +96,9 @@ def _layout(header: Header, gpus: int, target: Target, findings: Findings) -> La
     """Return the groups that the target builds."""
     own = Findings()
     layout = trace_layout(simai_header(header, gpus, own) if target.back_end == NS3 else header, gpus, own)
-    if layout and target.back_end == NS3:  # SimAI ignores pp, so it runs plans that no real job could have.
+    if layout is None and target.back_end == NS3 and (header.gpus or 0) > gpus:  # SimAI goes on with the GPUs it has.
+        layout = trace_layout(replace(header, pp=1, gpus=gpus), gpus, Findings())
+    elif layout and target.back_end == NS3:  # SimAI ignores pp, so it runs plans that no real job could have.
         real = Findings()
         trace_layout(header, max(gpus, header.gpus or 0), real)
         own.absorb(replace(found, severity="warning") for found in real.diagnostics() if found.severity == "error")

@@ -70,7 +70,9 @@ def _fix(files: list[str], options: argparse.Namespace) -> int:
 
     target = make_target(options.target or NS3, options.simai_version, options.nvls, dict(os.environ))
     changes, diagnostics = fix_workload(files, options.cluster, options.conf, target, options.output)
-    report = CheckReport.of(diagnostics, strict=options.strict)
+    report = CheckReport.of(
+        [*diagnostics, *target.idle_flags(nvls_given=options.nvls is not None)], strict=options.strict
+    )
     if options.json:
         print_json(report.to_dict() | {"changes": [change.to_dict() for change in changes]})
     else:

@@ -40,6 +40,9 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         # Each command refuses its own unknown flags, so that the suggestions are among its flags.
         options, unknown = super().parse_known_args(args, namespace)
+        if hasattr(options, "files"):  # argparse takes only the first run of file names.
+            options.files = [*options.files, *(word for word in unknown if not word.startswith("-"))]
+            unknown = [word for word in unknown if word.startswith("-")]
         if unknown:
             self.error(f"unknown argument '{unknown[0].partition('=')[0]}'")
         return options, unknown

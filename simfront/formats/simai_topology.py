@@ -201,6 +201,9 @@ class _Links:
             if end is None:
                 message = f"there is no node {quote(words[field - 1])}"
                 findings.error("bad-node", message, f"use 0 to {self._nodes - 1}", [at], field=field)
+            elif not words[field - 1].isdigit():
+                message = f"node {words[field - 1]} is not a plain integer; SimAI would lose the rest of the file there"
+                findings.warning("not-an-integer", message, "write digits only", [at], "simai", field)
             self.ends.append(end or 0)
         if ends[0] is not None and ends[0] == ends[1]:
             findings.error("bad-node", f"the link joins node {ends[0]} to itself", "correct one end", [at], field=2)

@@ -36,6 +36,11 @@ def field_of(phase: int, part: int) -> int:
     return 3 + 3 * phase + part
 
 
+def is_hashed_row(line: str) -> bool:
+    """Whether a line is a whole row whose name starts with #."""
+    return "#" in line and len(words := line.split()) == FIELDS and words[0][0] == "#" and words[1] == "-1"
+
+
 def token_of(phase: Phase) -> str:
     suffix = next((suffix for suffix, group in _SUFFIXES.items() if group is phase.group), "")
     return phase.op.name + suffix if phase.op else "NONE"
@@ -124,7 +129,7 @@ class _Body:
         for at, line in lines:
             kind = seen.get(line)
             if kind is None:
-                kind = seen[line] = self._parse(split(line, at, self.findings) if "#" in line else line.split())
+                kind = seen[line] = self._parse(self._words(line, at))
                 if kind >= 0:
                     self.texts.append(line)
                 if len(self._own):
@@ -137,6 +142,13 @@ class _Body:
             if kind != _BLANK:
                 self.index.append(kind)
                 self.lines.append(at)
+
+    def _words(self, line: str, at: int) -> list[str]:
+        if not is_hashed_row(line):
+            return split(line, at, self.findings)
+        message = "a # before a row's name does not switch it off: SimAI runs the row, and so does simfront"
+        self._own.warning("commented-row", message, "delete the line, or the #", field=1)
+        return line.split()
 
     def _parse(self, words: list[str]) -> int:
         if not words:

@@ -6,7 +6,7 @@ from decimal import Decimal
 from itertools import islice
 
 from simfront import limits
-from simfront.diagnostics import Findings
+from simfront.diagnostics import Findings, plural
 
 Lines = Iterator[tuple[int, str]]
 
@@ -36,7 +36,7 @@ def whole(word: str, low: int = 0, high: int = limits.NUMBER) -> int | None:
 
 def split(line: str, at: int, findings: Findings) -> list[str]:
     """Return a line's words, without a comment."""
-    words = line.split()
+    words = line.rstrip("\x1a\n").split()  # DOS ends a file with Ctrl-Z.
     if "#" in line and (cut := next((n for n, word in enumerate(words) if word[0] == "#"), None)) is not None:
         findings.note(
             "comment",
@@ -79,4 +79,4 @@ def check_count(
     if found != declared:
         lost = f"; SimAI would ignore those from line {found_at[declared]} on" if found > declared else ""
         remedy = f"change the count to {found}" + ("" if lost else f", or restore the missing {noun}s")
-        findings.error(code, f"{declared} {noun}s declared, {found} found{lost}", remedy, [at], field=field)
+        findings.error(code, f"{plural(declared, noun)} declared, {found:,} found{lost}", remedy, [at], field=field)
