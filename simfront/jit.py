@@ -1,7 +1,10 @@
 """How kernels are compiled and cached."""
 
+import inspect
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -19,6 +22,10 @@ def kernel(function: _Function) -> _Function:
 
     numba caches beside the source or, where the install is read-only, in the user's cache folder.
     """
+    # numba watches only the function's own file. Naming the cache after its neighbours too keeps an upgrade that
+    # changes a helper from running the old code.
+    sources = sorted(Path(inspect.getfile(function)).parent.glob("*.py"))
+    function.__qualname__ += f"_{zlib.crc32(b''.join(map(Path.read_bytes, (*sources, Path(__file__))))):08x}"
     try:
         return cast(_Function, numba.njit(cache=True, **_OPTIONS)(function))
     except RuntimeError:  # Neither place can be written.
