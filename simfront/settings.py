@@ -13,9 +13,7 @@ from simfront.formats.simai_conf import read_conf
 from simfront.formats.text import Text
 from simfront.formats.words import number
 from simfront.inputs import as_path
-from simfront.units import format_time
-
-_LONGEST_S = 10**6
+from simfront.units import LONGEST_S, format_time
 
 
 def check_numbers(
@@ -25,8 +23,8 @@ def check_numbers(
         ("seed", seed, Integral, 0, 2**32 - 1),
         ("vpp", 1 if vpp is None else vpp, Integral, 1, limits.ROWS),
         ("small_bytes", small_bytes, Integral, 0, limits.NUMBER),
-        ("small_latency_s", 0 if small_latency_s is None else small_latency_s, Real, 0, _LONGEST_S),
-        ("send_latency_s", 0 if send_latency_s is None else send_latency_s, Real, 0, _LONGEST_S),
+        ("small_latency_s", 0 if small_latency_s is None else small_latency_s, Real, 0, LONGEST_S),
+        ("send_latency_s", 0 if send_latency_s is None else send_latency_s, Real, 0, LONGEST_S),
     ):
         if not (isinstance(value, Real) and isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
             what = "a whole number" if kind is Integral else "a number of seconds"
@@ -78,7 +76,7 @@ def _send_latency_s(default: SimaiProfile, findings: Findings) -> float:
         findings.note("send-latency-unset", message, "set AS_SEND_LAT, in microseconds, for both", scope="simai")
         return default.send_latency_s
     value = number(text)
-    if value is None or not 0 <= value <= _LONGEST_S * 1e6:
+    if value is None or not 0 <= value <= LONGEST_S * 1e6:
         findings.error("bad-value", f"AS_SEND_LAT is {quote(text)}", "give a number of microseconds, such as 3")
         return default.send_latency_s
     if isinstance(value, float):

@@ -18,7 +18,7 @@ _SECONDS = {
     "ps": "1e-12",
 }
 _RATES_BITS_PER_S = (1, 10**18)
-_LONGEST_S = 10**6
+LONGEST_S = 10**6
 
 
 def _split(text: str, expected: str) -> tuple[Decimal, str]:
@@ -58,8 +58,8 @@ def parse_time(text: str) -> float:
     if scale is None:
         raise ValueError(expected)
     seconds = number * Decimal(scale)
-    if seconds > _LONGEST_S:
-        raise ValueError(f"give a time of at most {_LONGEST_S}s")
+    if seconds > LONGEST_S:
+        raise ValueError(f"give a time of at most {LONGEST_S}s")
     return float(seconds)
 
 

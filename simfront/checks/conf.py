@@ -42,9 +42,9 @@ def check_conf(text: Text, target: Target) -> tuple[Rates, tuple[Diagnostic, ...
             elif setting.commented:
                 warn("commented-key", f"SimAI has no comments, so it still reads this {key}", "delete it", setting, 0)
     for key in _INTEGERS:
-        if (given := conf.get(key)) and not (word := "".join(given.values[:1])).isdigit():
+        if (given := conf.get(key)) and not given.value.isdigit():
             message, remedy = (
-                f"{key} is {quote(word)}, and SimAI reads digits only",
+                f"{key} is {quote(given.value)}, and SimAI reads digits only",
                 "write the key, a space and digits",
             )
             findings.error("not-an-integer", message, remedy, [given.line], "simai", given.field + 1)
@@ -53,11 +53,11 @@ def check_conf(text: Text, target: Target) -> tuple[Rates, tuple[Diagnostic, ...
             f"packets carry {conf.payload_bytes} bytes, and SimAI's test for a flow's end is wired to {PACKET_BYTES}"
         )
         warn("payload-size", message, f"set `{PAYLOAD} {PACKET_BYTES}`", conf.get(PAYLOAD))
-    if (mode := conf.get("CC_MODE")) and (name := _WIDER_HEADERS.get(whole("".join(mode.values[:1])) or 0)):
+    if (mode := conf.get("CC_MODE")) and (name := _WIDER_HEADERS.get(whole(mode.value) or 0)):
         message = f"{name} makes headers larger, so the sizes that stall SimAI are not the ones that are checked"
         warn("wider-headers", message, "use CC_MODE 1, or run SimAI under `simfront guard`", mode)
     for output in filter(None, map(conf.get, OUTPUT_FILES)):
-        folder = os.path.dirname("".join(output.values[:1]))  # noqa: PTH120
+        folder = os.path.dirname(output.value)  # noqa: PTH120
         if folder and not os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir raises on a name that is too long.
             message = f"the folder {quote(folder)} does not exist on this machine, and SimAI crashes without it"
             warn("missing-folder", message, "make the folder where SimAI runs, or change the path", output)

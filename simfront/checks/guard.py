@@ -16,6 +16,7 @@ from simfront.checks.runner import REPORT_PATTERNS, CheckReport, Inspection
 from simfront.checks.target import ANALYTICAL, NS3, make_target
 from simfront.cluster.model import Cluster
 from simfront.diagnostics import Diagnostic, Findings, quote, refuse
+from simfront.formats.simai_report import FILE_NAME
 from simfront.formats.words import whole
 from simfront.inputs import load_cluster
 from simfront.units import format_time
@@ -131,7 +132,7 @@ def _reports(command: Command) -> dict[Path, tuple[int, ...]]:
     elif command.analytical:
         paths = sorted(Path("results", flags.get("-r_f", "")).glob("*EndToEnd.csv"))
     elif "-w" in flags:
-        paths = [Path("ncclFlowModel_EndToEnd.csv")]
+        paths = [Path(FILE_NAME)]
     else:
         paths = sorted(path for pattern in REPORT_PATTERNS for path in Path().glob(pattern))
     stats = {path: path.stat() for path in paths if path.is_file()}

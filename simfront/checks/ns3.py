@@ -10,14 +10,13 @@ from simfront.checks.cells import Verdict, describe
 from simfront.checks.target import FORWARD_FLOOR, LARGE_FLOWS, V1_7, Target, Version
 from simfront.diagnostics import plural
 from simfront.formats.simai_workload import TOKEN
-from simfront.workload.as_simai import FORWARD_FLOOR_BYTES, NVLS_GPUS, NVLS_RANKS, float32
+from simfront.workload.as_simai import FORWARD_FLOOR_BYTES, NVLS_CHUNKS, NVLS_GPUS, NVLS_RANKS, float32
 from simfront.workload.layout import Group, Layout
 from simfront.workload.rows import FORWARD, WEIGHT_GRADIENT, Op, Phase
 
 PACKET_BYTES = 9000
 # A sender sees that it has finished only by a last packet of over 60 and under 9,000 bytes, 52 of them header.
 _ENDING_REMAINDERS = range(9, 8948)
-_NVLS_CHUNKS = 4
 _NVLS_LARGEST = 2**33
 _NVLS_SMALLEST_1_7 = 2**21
 _PAT_SIZES = 2**19, 2**20
@@ -110,7 +109,7 @@ class Build:
                 return Verdict(
                     "error", "flow-overflow", message, "split it into rows of under 8 GiB, or leave NVLS off"
                 )
-            flow, sum_up = size // _NVLS_CHUNKS, f"{_NVLS_CHUNKS} NVLS chunks"
+            flow, sum_up = size // NVLS_CHUNKS, f"{NVLS_CHUNKS} NVLS chunks"
         elif phase.op is Op.ALLTOALL:
             flow, sum_up = size // ranks, f"{ranks} ranks"
         else:

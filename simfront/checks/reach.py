@@ -1,5 +1,7 @@
 """Which GPUs can reach which, when GPUs do not forward."""
 
+from functools import cached_property, lru_cache
+
 import numpy as np
 
 from simfront.arrays import Bools, Ints
@@ -37,8 +39,9 @@ class Reach:
             joined |= (plug < self._first[source + 1]) & (shared | (island == target))
         return joined
 
-    def any_gap(self) -> tuple[int, int] | None:
-        """Return two GPUs with no path, one of them among the first few hundred."""
+    @cached_property
+    def gap(self) -> tuple[int, int] | None:
+        """Two GPUs with no path, one of them among the first few hundred."""
         everyone = np.arange(self._graph.gpus)
         for gpu in range(0 if self._whole else min(self._graph.gpus, _GPUS_PROBED)):
             if len(apart := np.flatnonzero(~self.joined(np.full_like(everyone, gpu), everyone))):
@@ -46,12 +49,13 @@ class Reach:
         return None
 
 
+@lru_cache(maxsize=1)
+def reach_of(graph: Graph) -> Reach:
+    """A cluster is checked alone, and then under each workload."""
+    return Reach(graph)
+
+
 def cut_off(graph: Graph) -> list[int]:
     """Return the GPUs that no chain of cables, even through other GPUs, joins to the largest part of the cluster."""
-    import networkx as nx
-
-    whole: nx.Graph[int] = nx.Graph()
-    whole.add_nodes_from(range(graph.gpus))
-    whole.add_edges_from(graph.ends.tolist())
-    parts = ({node for node in nodes if node < graph.gpus} for nodes in nx.connected_components(whole))
-    return sorted(set(range(graph.gpus)) - max(parts, key=len))
+    largest = max(graph.islands(), key=len)
+    return sorted(set(range(graph.gpus)).difference(largest))

@@ -113,13 +113,15 @@ class Ns3Rules:
 
     def _nvls_after_others(self) -> Iterator[Hit]:
         """An NVLS all-reduce stalls once any other kind of blocking collective has run."""
+        candidates = [doubt for doubt in (Doubt(self.build, ""), *self._doubts) if doubt.build.offers_nvls]
+        if not candidates:
+            return
         trace, rows = self._trace, len(self._trace.index)
         others = [
             _turns(trace.where(lambda row, at=at: self._is_other(at, row.phases[at])), at, rows)  # type: ignore[misc]
             for at in (FORWARD, INPUT_GRADIENT)
         ]
         first = np.concatenate([*others, [3 * rows]]).min()
-        candidates = [Doubt(self.build, ""), *self._doubts]
 
         def rule(at: int, phase: Phase) -> Verdict | None:
             doubt = next((doubt for doubt in candidates if doubt.build.uses_nvls(at, phase)), None)

@@ -4,7 +4,7 @@ import numpy as np
 
 from simfront.arrays import Bools
 from simfront.checks.conf import Rates
-from simfront.checks.reach import Reach, cut_off
+from simfront.checks.reach import cut_off, reach_of
 from simfront.checks.spelling import check_encoding, check_spaces, for_simai
 from simfront.checks.target import NS3, Target
 from simfront.cluster.model import Cluster
@@ -24,7 +24,7 @@ def check_cluster(cluster: Cluster, text: Text | None, rates: Rates, target: Tar
     ns3 = target.back_end == NS3
     read = [found for found in cluster.diagnostics if found.code not in ("unlinked-gpu", "partial-host")]
     findings.absorb(for_simai(read) if ns3 else read)
-    if gap := Reach(cluster.graph).any_gap():
+    if gap := reach_of(cluster.graph).gap:
         if lost := cut_off(cluster.graph):
             message = f"no links join {plural(len(lost), 'GPU')} ({spans(lost)}) to the others"
             findings.error("no-path", message, "add the missing links", header)

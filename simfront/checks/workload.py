@@ -10,7 +10,7 @@ import numpy as np
 from simfront.checks.analytical import analytical_hits
 from simfront.checks.cells import Hit, Verdict, describe, judge_calls, report
 from simfront.checks.ns3 import Build, Hosts
-from simfront.checks.reach import Reach
+from simfront.checks.reach import reach_of
 from simfront.checks.spelling import check_workload_spelling, for_simai, spare_harmless_comments
 from simfront.checks.stalls import SMALL_BYTES, Ns3Rules
 from simfront.checks.target import ANALYTICAL, NS3, SIMFRONT, TRIGGERS_KEPT, V1_7, Target
@@ -126,14 +126,14 @@ def _for_any_tool(layout: Layout, target: Target, sized: bool, at: int, phase: P
 
 
 def _unreachable(trace: Trace, build: Build, cluster: Cluster, target: Target) -> Iterator[Hit]:
-    reach = Reach(cluster.graph)
+    reach = reach_of(cluster.graph)
 
     @cache
     def gap(op: Op, group: Group) -> tuple[int, int] | None:
         shape = pattern(op, build.layout.groups(group, 0), cluster.gpus_per_host, rotated)
         source, destination = shape.source.ravel(), shape.target.ravel()
-        if target.setting("AS_PXN_ENABLE", 0) == 1 and op in (Op.ALLREDUCE, Op.REDUCESCATTER):
-            source = via_rail(source, destination, cluster.gpus_per_host, cluster.gpus)
+        if target.setting("AS_PXN_ENABLE", 0) == 1:
+            source = via_rail(op, source, destination, cluster.graph)
         lost = np.flatnonzero(~reach.joined(source, destination))
         return (int(source[lost[0]]), int(destination[lost[0]])) if len(lost) else None
 
@@ -144,7 +144,7 @@ def _unreachable(trace: Trace, build: Build, cluster: Cluster, target: Target) -
             return Verdict("error", "no-path", message, "add links that join them through switches", TOKEN)
         return None
 
-    return judge_calls(trace, rule) if reach.any_gap() else iter(())
+    return judge_calls(trace, rule) if reach.gap else iter(())
 
 
 def _check_checkpoints(trace: Trace, header: Header, target: Target, findings: Findings) -> None:

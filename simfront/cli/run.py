@@ -62,7 +62,7 @@ def _run(options: argparse.Namespace) -> None:
         findings.warning("no-effect", f"no effect on a workload file: {flags}", "leave out -w to run a job from flags")
 
     from simfront import Job, run
-    from simfront.report.end_to_end import FILE_NAME
+    from simfront.formats.simai_report import FILE_NAME
     from simfront.report.files import check_writable, write_files
     from simfront.report.result import FILE_NAMES
 

@@ -79,6 +79,21 @@ class Graph:
         last[len(pair) - 1 - np.unique(pair[::-1], return_index=True)[1]] = True
         return last
 
+    def on_rail(self, gpu: Ints, rail: Ints) -> Ints:
+        """Return each GPU's neighbour on a rail, counted round; or the GPU itself, if its host lacks that rail."""
+        neighbour = gpu - gpu % self.gpus_per_host + rail % self.gpus_per_host
+        return np.where(neighbour < self.gpus, neighbour, gpu)
+
+    def islands(self) -> list[list[int]]:
+        """Return the sets of GPUs that cables join, even through other GPUs, each in ascending order."""
+        import networkx as nx
+
+        whole: nx.Graph[int] = nx.Graph()
+        whole.add_nodes_from(range(self.gpus))
+        whole.add_edges_from(self.ends.tolist())
+        parts = (sorted(node for node in nodes if node < self.gpus) for nodes in nx.connected_components(whole))
+        return [gpus for gpus in parts if gpus]
+
     def node_name(self, node: int) -> str:
         return f"{KIND_NAMES[self.kind[node]]}{node}"
 

@@ -34,13 +34,9 @@ def relay(router: Router, source: Ints, target: Ints, turn: Ints, *, keep_to_rai
 
     With `keep_to_rail`, also where the neighbour on the target's rail has a shorter one (NCCL's PXN).
     """
-    per_host, gpus = router.cluster.gpus_per_host, router.cluster.gpus
+    per_host, on_rail = router.cluster.gpus_per_host, router.cluster.graph.on_rail
     near, far = source.copy(), target.copy()
     length = router.measure(source, target)["length"]
-
-    def on_rail(gpu: Ints, rail: Ints) -> Ints:
-        neighbour = gpu - gpu % per_host + rail % per_host
-        return np.where(neighbour < gpus, neighbour, gpu)
 
     def joined(a: Ints, b: Ints) -> Bools:
         return np.asarray((a == b) | (router.measure(a, b)["length"] != NO_PATH))
@@ -54,14 +50,12 @@ def relay(router: Router, source: Ints, target: Ints, turn: Ints, *, keep_to_rai
         near[hops[better]] = via[better]
 
     lost = np.flatnonzero(length == NO_PATH)
-    helpers = np.zeros(len(source), np.int64) if len(lost) else None
+    if not len(lost):
+        return chain(source, near, far, target)
+    helpers = np.zeros(len(source), np.int64)
+    offsets_tried = range(min(per_host, max(_MOST_TRIES // per_host, 1)))
     # Try the target's rail, then any rail from end to end, then ever more distant pairs of rails.
-    for rails, offset in [
-        (1, 0),
-        *((per_host, offset) for offset in range(max(_MOST_TRIES // per_host, 1))[:per_host]),
-    ]:
-        if helpers is None or not len(lost):
-            break
+    for rails, offset in [(1, 0), *((per_host, offset) for offset in offsets_tried)]:
         rail = (target[lost, None] + np.arange(rails)).ravel()
         first, last = np.repeat(source[lost], rails), np.repeat(target[lost], rails)
         a, b = on_rail(first, rail), on_rail(last, rail + offset)
@@ -71,6 +65,6 @@ def relay(router: Router, source: Ints, target: Ints, turn: Ints, *, keep_to_rai
         pick = np.flatnonzero(works)[offsets(count)[:-1][solved] + turn[lost[solved]] % count[solved]]
         near[lost[solved]], far[lost[solved]] = a[pick], b[pick]
         lost = lost[~solved]
-    if len(lost):
-        raise router.no_path(int(source[lost[0]]), int(target[lost[0]]))
-    return chain(source, near, far, target, helpers)
+        if not len(lost):
+            return chain(source, near, far, target, helpers)
+    raise router.no_path(int(source[lost[0]]), int(target[lost[0]]))

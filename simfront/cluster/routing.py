@@ -62,13 +62,8 @@ class Router:
 
     def no_path(self, source: int, target: int) -> SimfrontError:
         """Explain why two GPUs cannot reach each other."""
-        import networkx as nx
-
-        graph = self.cluster.graph
-        whole: nx.Graph[int] = nx.Graph(graph.ends.tolist())
-        whole.add_nodes_from((source, target))
-        islands = (nx.node_connected_component(whole, gpu) for gpu in (source, target))
-        smaller = min((sorted(node for node in island if node < graph.gpus) for island in islands), key=len)
+        islands = self.cluster.graph.islands()
+        smaller = min((next(gpus for gpus in islands if gpu in gpus) for gpu in (source, target)), key=len)
         if source in smaller and target in smaller:
             cause = "every way between them passes through another GPU, and GPUs do not forward"
         else:

@@ -6,8 +6,7 @@ from simfront.arrays import Floats, Ints
 from simfront.cluster.routing import Loads
 from simfront.collectives.packets import HAND_OVER_S, Packets
 from simfront.collectives.traffic import Flows, Traffic
-
-_CHUNKS = 4
+from simfront.workload.as_simai import NVLS_CHUNKS
 
 
 class NvlsPlan:
@@ -20,15 +19,17 @@ class NvlsPlan:
         self._turn_s = packets.send_latency_s + HAND_OVER_S + float(latency_s[uplinks // 2].max())
         self._slowest = float(capacity[uplinks].min())
         # The last download follows the last upload, which makes five turns.
-        self.latency_s = (_CHUNKS + 1) * self._turn_s
+        self.latency_s = (NVLS_CHUNKS + 1) * self._turn_s
         self.flows = _stepwise(uplinks) if step_by_step else _pipelined(uplinks)
 
     def options(self, size_bytes: int) -> list[Traffic]:
-        chunk_bytes = self._packets.wire_bytes(size_bytes / _CHUNKS)
+        chunk_bytes = self._packets.wire_bytes(size_bytes / NVLS_CHUNKS)
         delay_s = np.full(len(self.flows.share), self._turn_s)
-        moving_s = self.latency_s - self._turn_s + (_CHUNKS + 1) * chunk_bytes / self._slowest
+        moving_s = self.latency_s - self._turn_s + (NVLS_CHUNKS + 1) * chunk_bytes / self._slowest
         return [
-            Traffic("nvls", self.flows.share * _CHUNKS * chunk_bytes, delay_s, 0 if self._step_by_step else moving_s)
+            Traffic(
+                "nvls", self.flows.share * NVLS_CHUNKS * chunk_bytes, delay_s, 0 if self._step_by_step else moving_s
+            )
         ]
 
 
@@ -41,14 +42,14 @@ def _pipelined(uplinks: Ints) -> Flows:
 
 def _stepwise(uplinks: Ints) -> Flows:
     groups, ranks = uplinks.shape
-    link = np.broadcast_to(np.stack([uplinks, uplinks ^ 1])[:, None], (2, _CHUNKS, groups, ranks)).ravel()
+    link = np.broadcast_to(np.stack([uplinks, uplinks ^ 1])[:, None], (2, NVLS_CHUNKS, groups, ranks)).ravel()
     count = len(link)
-    up, down = np.arange(count).reshape(2, _CHUNKS, groups, ranks)
+    up, down = np.arange(count).reshape(2, NVLS_CHUNKS, groups, ranks)
     pairs = [(up[:-1], up[1:]), np.broadcast_arrays(up[..., :, None], down[..., None, :])]
     return Flows(
         loads=Loads(np.arange(count + 1), link, np.ones(count)),
         group=np.arange(count) // ranks % groups,
-        share=np.full(count, 1 / _CHUNKS),
+        share=np.full(count, 1 / NVLS_CHUNKS),
         weight=np.ones(count),
         order=np.concatenate([np.column_stack([first.ravel(), then.ravel()]) for first, then in pairs]),
     )

@@ -7,6 +7,7 @@ import numpy as np
 
 from simfront import limits
 from simfront.arrays import Floats, Ints, offsets
+from simfront.cluster.model import Graph
 from simfront.diagnostics import refuse
 from simfront.workload.rows import Op
 
@@ -74,10 +75,12 @@ def rotated(counts: Ints) -> Ints:
     return order
 
 
-def via_rail(source: Ints, target: Ints, gpus_per_host: int, gpus: int) -> Ints:
-    """SimAI's PXN: the GPU by which each hop leaves its host, which is the one on the target's rail."""
-    on_rail = source - source % gpus_per_host + target % gpus_per_host
-    return np.where((on_rail != target) & (on_rail < gpus), on_rail, source)
+def via_rail(op: Op, source: Ints, target: Ints, graph: Graph) -> Ints:
+    """SimAI's PXN: the GPU by which each hop leaves its host. In a reduction, it is the one on the target's rail."""
+    if op not in (Op.ALLREDUCE, Op.REDUCESCATTER):
+        return source
+    neighbour = graph.on_rail(source, target)
+    return np.where(neighbour != target, neighbour, source)
 
 
 def _places(counts: Ints) -> tuple[Ints, Ints, Ints]:

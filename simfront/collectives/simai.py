@@ -104,9 +104,7 @@ class _Planner:
 
     def _hops(self, op: Op, shape: Pattern) -> Relayed:
         source, target = shape.source.ravel(), shape.target.ravel()
-        if not (self._profile.pxn and op in (Op.ALLREDUCE, Op.REDUCESCATTER)):
-            return chain(source, source, target, target)
-        near = via_rail(source, target, self._cluster.gpus_per_host, self._cluster.gpus)
+        near = via_rail(op, source, target, self._cluster.graph) if self._profile.pxn else source
         if (near != source).any():
             self._unused.discard("PXN")
         return chain(source, near, target, target)

@@ -26,6 +26,10 @@ class Setting(NamedTuple):
     values: list[str]  # the words up to the next of KEYS
     commented: bool
 
+    @property
+    def value(self) -> str:
+        return self.values[0] if self.values else ""
+
 
 class Conf(NamedTuple):
     """`settings` has every occurrence of each key. Of them all, only the packet size bears on a flow-level model."""
@@ -47,11 +51,13 @@ def read_conf(text: Text) -> Conf:
     elif (setting := conf.get(PAYLOAD)) is None:
         message = f"{PAYLOAD} is absent, so packets carry {_PAYLOAD_IF_ABSENT} bytes, as in SimAI"
         findings.note("conf-default", message, f"add `{PAYLOAD} 9000`", [1], "simai")
-    elif (payload := whole(word := "".join(setting.values[:1]), 1, 2**20)) is None:
+    elif (payload := whole(setting.value, 1, 2**20)) is None:
         remedy = "give a number of bytes, such as 9000"
-        findings.error("bad-number", f"{PAYLOAD} is {quote(word)}", remedy, [setting.line], field=setting.field + 1)
+        findings.error(
+            "bad-number", f"{PAYLOAD} is {quote(setting.value)}", remedy, [setting.line], field=setting.field + 1
+        )
     for key, (harmless, what) in _NOT_MODELLED.items():
-        if (setting := conf.get(key)) and number("".join(setting.values[:1])) != harmless:
+        if (setting := conf.get(key)) and number(setting.value) != harmless:
             message, remedy = f"simfront ignores {key}: it does not model {what}", f"set {key} to {harmless} to compare"
             findings.warning("conf-ignored", message, remedy, [setting.line], "simai", setting.field + 1)
     diagnostics = text.with_excerpts(findings.diagnostics())

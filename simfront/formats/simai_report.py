@@ -7,6 +7,7 @@ from simfront.formats.text import Text
 
 SUMMARY_START, COLUMNS_START, SUM_START, LAST_START = "file name", "layer_name", "sum", "total exposed comm"
 NS3_COLUMNS = 18
+FILE_NAME = "ncclFlowModel_EndToEnd.csv"
 
 
 class Record(NamedTuple):
@@ -24,7 +25,6 @@ class ReportFile(NamedTuple):
     sums: Record | None
     last: Record | None
     end: int  # the last line
-    ends_mid_line: bool
 
     @property
     def analytical(self) -> bool:
@@ -32,7 +32,7 @@ class ReportFile(NamedTuple):
 
 
 def read_report(text: Text) -> ReportFile:
-    records, line, delimiter = [], "", ""
+    records, delimiter = [], ""
     for at, line in text.lines():
         if line.strip(" \t\n,;"):
             delimiter = delimiter or max(",;\t", key=line.count)  # A spreadsheet may have saved it again.
@@ -53,7 +53,7 @@ def read_report(text: Text) -> ReportFile:
     last = take(-1, LAST_START)
     # A row may itself be named SUM, but has numbers where the sums say NONE.
     sums = take(-1, SUM_START) if records and (last or "NONE" in records[-1].cells) else None
-    return ReportFile(labels, summary, columns, records, sums, last, end, not line.endswith("\n"))
+    return ReportFile(labels, summary, columns, records, sums, last, end)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

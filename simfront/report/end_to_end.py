@@ -14,7 +14,6 @@ from simfront.workload.program import Program
 from simfront.workload.rows import FORWARD, INPUT_GRADIENT, PHASES, WEIGHT_GRADIENT
 from simfront.workload.trace import Header
 
-FILE_NAME = "ncclFlowModel_EndToEnd.csv"
 _RUN = "test1"
 _ORDER = [FORWARD, WEIGHT_GRADIENT, INPUT_GRADIENT]
 _SUMMARY = (

@@ -14,8 +14,9 @@ from simfront.cluster.model import TIER_NAMES, Cluster
 from simfront.diagnostics import Diagnostic, Findings, gravest_first
 from simfront.engine.simulate import Outcome
 from simfront.engine.sites import Shortcuts
+from simfront.formats.simai_report import FILE_NAME
 from simfront.report import collectives
-from simfront.report.end_to_end import FILE_NAME, end_to_end
+from simfront.report.end_to_end import end_to_end
 from simfront.report.files import csv_lines, write_files
 from simfront.workload.program import Program
 from simfront.workload.trace import Header

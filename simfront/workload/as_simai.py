@@ -13,6 +13,7 @@ from simfront.workload.trace import MICRO_POLICY, STANDARD_POLICY, Header, Trace
 FORWARD_FLOOR_BYTES = 4096
 PHASE_TICK_NS = 1
 NVLS_GPUS, NVLS_RANKS = ("H100", "H800"), 8  # it uses NVLS on these, from this TP size up
+NVLS_CHUNKS = 4
 _FLOAT32_EXACT = 2**24
 _USE_NCCL = "`simfront run --profile nccl` simulates it"
 
