@@ -127,6 +127,12 @@ def test_every_fault_is_reported_in_one_pass_on_its_own_line(save):
     assert found(read(save(text)).diagnostics, "unknown-collective").help.startswith("did you mean ALLREDUCE")
 
 
+@pytest.mark.parametrize("line", ["# again", ROWS[0] + " # again"])
+def test_a_repeated_comment_is_reported_on_each_of_its_lines(save, line):
+    text = workload(*ROWS, gpus=8, tp=2, ep=2).rstrip("\n") + f"\n{line}\n\n{line}\n"
+    assert found(read(save(text)).diagnostics, "comment").lines == (5, 7)
+
+
 def test_faults_of_the_rows_the_layout_and_the_cluster_come_together(run):
     text = workload("short", gpus=8, tp=3)
     assert [fault.code for fault in errors(run, text, "hpn4")] == ["field-count", "too-few-gpus", "tp-does-not-divide"]

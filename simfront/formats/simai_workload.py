@@ -145,7 +145,7 @@ class _Body:
 
     def _words(self, line: str, at: int) -> list[str]:
         if not is_hashed_row(line):
-            return split(line, at, self.findings)
+            return split(line, at, self._own)
         message = "a # before a row's name does not switch it off: SimAI runs the row, and so does simfront"
         self._own.warning("commented-row", message, "delete the line, or the #", field=1)
         return line.split()
