@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from simfront.api.calibrate import calibrate
+    from simfront.api.check import check
     from simfront.api.collective import collective
     from simfront.api.generate import generate
     from simfront.api.run import run
-    from simfront.checks.runner import CheckReport, check
+    from simfront.checks.report import CheckReport
     from simfront.cluster.model import Cluster
     from simfront.diagnostics import Diagnostic, SimfrontError
     from simfront.inputs.clusters import load_cluster
@@ -51,7 +52,7 @@ __all__ = [
 # Loaded on first use, so that `simfront --help` does not pay for numba.
 _HOMES = {
     "CalibrationReport": "report.calibration",
-    "CheckReport": "checks.runner",
+    "CheckReport": "checks.report",
     "Cluster": "cluster.model",
     "Diagnostic": "diagnostics",
     "Explanation": "report.explanation",
@@ -62,7 +63,7 @@ _HOMES = {
     "SweepTable": "search.table",
     "Timings": "report.timings",
     "calibrate": "api.calibrate",
-    "check": "checks.runner",
+    "check": "api.check",
     "collective": "api.collective",
     "generate": "api.generate",
     "load_cluster": "inputs.clusters",

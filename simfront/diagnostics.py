@@ -1,6 +1,5 @@
 """Findings as data: what is wrong or was assumed, where, and what to do about it."""
 
-import difflib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -8,12 +7,12 @@ from typing import Any, Literal
 
 from rich.cells import cell_len
 
+from simfront.phrases import WORD_SHOWN, printable, spans
+
 Severity = Literal["error", "warning", "note"]
 Scope = Literal["input", "simai"]
 
 _SEVERITIES = ("error", "warning", "note")
-_SPANS_SHOWN = 4
-_WORD_SHOWN = 60
 _LINE_SHOWN = 100
 
 
@@ -71,9 +70,9 @@ def _marked(line: str, number: int, field: int | None) -> list[str]:
     text = " ".join(map(printable, line.split()))
     words = [match.span() for match in re.finditer(r"\S+", text)]
     start, end = words[field - 1] if field and field <= len(words) else (len(text) + 1, len(text) + 2)
-    cut = max(min(end, start + _WORD_SHOWN) - _LINE_SHOWN + 10, 0) if field else 0
+    cut = max(min(end, start + WORD_SHOWN) - _LINE_SHOWN + 10, 0) if field else 0
     shown = ("..." if cut else "") + text[cut : cut + _LINE_SHOWN] + ("..." if len(text) > cut + _LINE_SHOWN else "")
-    marks = " " * (cell_len(text[cut:start].ljust(start - cut)) + 3 * bool(cut)) + "^" * min(end - start, _WORD_SHOWN)
+    marks = " " * (cell_len(text[cut:start].ljust(start - cut)) + 3 * bool(cut)) + "^" * min(end - start, WORD_SHOWN)
     return [f"  {number} | {shown}", *([f"  {' ' * len(str(number))} | {marks}"] if field else [])]
 
 
@@ -186,58 +185,3 @@ class Findings:
 def gravest_first(diagnostics: Iterable[Diagnostic]) -> tuple[Diagnostic, ...]:
     """Sort by severity, and drop repeats."""
     return tuple(sorted(dict.fromkeys(diagnostics), key=lambda found: _SEVERITIES.index(found.severity)))
-
-
-def close_to(word: str, choices: Iterable[str]) -> list[str]:
-    """Return the choices that a word may be a misspelling of, likeliest first."""
-    spelling = {choice.lower(): choice for choice in choices}
-    return [spelling[name] for name in difflib.get_close_matches(word[:_WORD_SHOWN].lower(), spelling)]
-
-
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """Return the help for a name that is not among `choices`.
-
-    >>> suggest("ALL_REDUCE", ["ALLREDUCE", "NONE"])
-    'did you mean ALLREDUCE?'
-    >>> suggest("x", ["nccl", "ideal"])
-    'use one of: nccl, ideal'
-    """
-    choices = list(choices)
-    near = close_to(word, choices)
-    return f"did you mean {' or '.join(near)}?" if near else f"use one of: {', '.join(choices)}"
-
-
-def quote(word: str) -> str:
-    """Show a piece of the user's text inside a message, cut if it is long."""
-    return f"`{word}`" if len(word) <= _WORD_SHOWN else f"`{word[:_WORD_SHOWN]}...`"
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a file's text cannot drive the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def plural(count: int, noun: str, nouns: str | None = None) -> str:
-    """Count things in words.
-
-    >>> plural(1, "row"), plural(1200, "row"), plural(2, "switch", "switches")
-    ('1 row', '1,200 rows', '2 switches')
-    """
-    return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
-
-
-def spans(numbers: Iterable[int]) -> str:
-    """Write ascending numbers briefly.
-
-    >>> spans([3, 4, 5, 9])
-    '3-5, 9'
-    """
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and number == runs[-1][1] + 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:_SPANS_SHOWN])
-    hidden = sum(last - first + 1 for first, last in runs[_SPANS_SHOWN:])
-    return f"{text} and {hidden:,} more" if hidden else text

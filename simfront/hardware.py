@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from simfront.diagnostics import suggest
+from simfront.phrases import suggest
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -9,11 +9,12 @@ from simfront.collectives.nccl.profile import NcclProfile
 from simfront.collectives.profiles import PROFILES
 from simfront.collectives.simai import SimaiProfile
 from simfront.collectives.traffic import Profile
-from simfront.diagnostics import Diagnostic, Findings, quote, refuse, suggest
+from simfront.diagnostics import Diagnostic, Findings, refuse
 from simfront.formats.simai_conf import read_conf
 from simfront.formats.text import Text
 from simfront.formats.words import number
 from simfront.inputs.paths import as_path
+from simfront.phrases import quote, suggest
 from simfront.units import LONGEST_S, format_time
 
 

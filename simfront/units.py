@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from functools import lru_cache
 
 _QUANTITY = re.compile(r"\s*(\+?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?)\s*(\S*)\s*")
 _RATE_UNIT = re.compile(r"([kmgt]i?)?(?:(b|bit)(?:ps|/s))?", re.IGNORECASE)
@@ -117,3 +118,13 @@ def format_size(size_bytes: float) -> str:
 
 def format_bit_rate(bytes_per_s: float) -> str:
     return _scaled(bytes_per_s * 8, ((1e9, "Gb/s"), (1e6, "Mb/s"), (1e3, "kb/s"), (1, "b/s")))
+
+
+@lru_cache
+def digits(value: float, scale: str) -> str:
+    """Write a multiple of a value in full, so that it reads back exactly."""
+    return f"{(Decimal(repr(value)) * Decimal(scale)).normalize():f}"
+
+
+def format_byte_rate(bytes_per_s: float) -> str:
+    return f"{bytes_per_s / 1e9:.4g} GB/s"

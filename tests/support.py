@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import simfront as sf
-from simfront.cluster.faults import history
+from simfront.cluster.health import history
 from simfront.collectives.profiles import IDEAL
 from simfront.diagnostics import Findings
 from simfront.engine.simulate import Rules, simulate

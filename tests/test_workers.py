@@ -152,7 +152,7 @@ def test_dask_gives_the_same_table_and_outlives_a_worker_and_the_scheduler(monke
 
 def test_an_unreachable_scheduler_is_named(monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr("simfront.search.pools._CONNECT_S", 0.3)
+    monkeypatch.setattr("simfront.search.remote._CONNECT_S", 0.3)
     with socket.socket() as unserved:
         unserved.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unserved.getsockname()[1]}"

@@ -11,15 +11,17 @@ import numpy as np
 
 from simfront import limits
 from simfront.arrays import Ints
-from simfront.cluster.faults import Health, history, listed, read_faults, would_hang
+from simfront.cluster.faults import listed, read_faults
+from simfront.cluster.health import Health, history, would_hang
 from simfront.cluster.model import Cluster
 from simfront.cluster.routing import NoPathError
 from simfront.collectives.nccl.profile import NcclProfile
-from simfront.diagnostics import Diagnostic, Findings, gravest_first, plural, quote, refuse, spans, suggest
+from simfront.diagnostics import Diagnostic, Findings, gravest_first, refuse
 from simfront.engine.alone import lone_request, time_alone
 from simfront.inputs.clusters import load_cluster
 from simfront.inputs.paths import PathLike
 from simfront.jit import announce_compilation
+from simfront.phrases import plural, quote, spans, suggest
 from simfront.progress import Progress
 from simfront.report.timings import Timings
 from simfront.settings import choose_profile

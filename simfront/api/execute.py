@@ -10,12 +10,13 @@ from simfront.api.programs import Built, build, load_source
 from simfront.api.request import Request
 from simfront.api.what_ifs import Subject
 from simfront.arrays import Ints
-from simfront.cluster.faults import Fault, Health, history, read_faults
+from simfront.cluster.faults import read_faults
+from simfront.cluster.health import Fault, Health, history
 from simfront.cluster.model import Cluster
 from simfront.cluster.placement import Placement, place, read_placement
 from simfront.collectives.simai import SimaiProfile
 from simfront.collectives.traffic import Planner, Profile
-from simfront.diagnostics import Diagnostic, Findings, SimfrontError, gravest_first, plural, refuse
+from simfront.diagnostics import Diagnostic, Findings, SimfrontError, gravest_first, refuse
 from simfront.engine.outcome import Outcome
 from simfront.engine.simulate import Rules, simulate
 from simfront.engine.sites import Shortcuts
@@ -23,6 +24,7 @@ from simfront.engine.tenants import drifts_apart, settle_in
 from simfront.inputs.clusters import load_cluster
 from simfront.inputs.paths import PathLike
 from simfront.jit import announce_compilation
+from simfront.phrases import plural
 from simfront.progress import Progress
 from simfront.report.result import Baselines, Result
 from simfront.settings import check_numbers, choose_profile

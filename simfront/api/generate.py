@@ -7,13 +7,14 @@ from pathlib import Path
 
 from simfront.checks.fix import trace_for_export
 from simfront.cluster.model import Cluster
-from simfront.diagnostics import Findings, gravest_first, quote, refuse
+from simfront.diagnostics import Findings, gravest_first, refuse
 from simfront.formats.chakra import chakra_files
 from simfront.formats.job_toml import write_job
 from simfront.formats.simai_workload import write_workload
 from simfront.inputs.clusters import load_cluster
 from simfront.inputs.jobs import load_job, set_up
 from simfront.inputs.paths import PathLike, as_path
+from simfront.phrases import quote
 from simfront.report import layers
 from simfront.report.files import csv_lines, write_files
 from simfront.report.job import JobReport

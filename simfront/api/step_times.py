@@ -11,9 +11,10 @@ import numpy as np
 from simfront.api.run import run
 from simfront.cluster.model import Cluster
 from simfront.cluster.spec import COMPUTE_EFFICIENCIES
-from simfront.diagnostics import Diagnostic, Findings, quote, refuse
+from simfront.diagnostics import Diagnostic, Findings, refuse
 from simfront.inputs.jobs import load_job
 from simfront.inputs.paths import PathLike
+from simfront.phrases import quote
 from simfront.report.calibration import StepTime
 from simfront.report.result import Result
 from simfront.units import LONGEST_S, format_time, parse_time

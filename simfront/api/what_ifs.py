@@ -10,8 +10,9 @@ from simfront.api.programs import Plan
 from simfront.api.request import Request
 from simfront.cluster.graph import AGGREGATION, CORE, TOR
 from simfront.cluster.model import Cluster
-from simfront.diagnostics import SimfrontError, plural
+from simfront.diagnostics import SimfrontError
 from simfront.inputs.clusters import with_keys
+from simfront.phrases import plural
 from simfront.report.result import Result
 from simfront.workload.job import Job, as_flags, overridden
 from simfront.workload.layout import Group

@@ -4,7 +4,8 @@ import textwrap
 import tomllib
 from pathlib import Path
 
-from simfront.diagnostics import quote, refuse, suggest
+from simfront.diagnostics import refuse
+from simfront.phrases import quote, suggest
 
 _WIDTH = 118
 _INTRODUCTION = """\

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from simfront.checks.ns3 import PACKET_BYTES
 from simfront.checks.spelling import check_encoding, for_simai
 from simfront.checks.target import Target
-from simfront.diagnostics import Diagnostic, Findings, quote
+from simfront.diagnostics import Diagnostic, Findings
 from simfront.formats.simai_conf import OUTPUT_FILES, PAYLOAD, RATE_MAPS, Conf, Setting, read_conf
 from simfront.formats.text import Text
 from simfront.formats.words import number, whole
+from simfront.phrases import quote
 
 _INTEGERS = (PAYLOAD, "CC_MODE", "ENABLE_QCN", "BUFFER_SIZE")
 _WIDER_HEADERS = {3: "HPCC", 7: "TIMELY", 10: "HPCC-PINT"}

@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from simfront.checks.conf import STOCK_RATES
+from simfront.checks.inspection import Inspection
 from simfront.checks.kinds import Kind
 from simfront.checks.repair import Change, Mender
 from simfront.checks.rewrite import repaired
-from simfront.checks.runner import Inspection
 from simfront.checks.spelling import check_pp_comm
 from simfront.checks.target import NS3, Target, make_target
 from simfront.checks.topology import check_cluster

@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from simfront import limits
+from simfront.checks.inspection import REPORT_PATTERNS, Inspection
 from simfront.checks.kinds import Kind
 from simfront.checks.process import run_process
-from simfront.checks.runner import REPORT_PATTERNS, CheckReport, Inspection
+from simfront.checks.report import CheckReport
 from simfront.checks.target import ANALYTICAL, NS3, make_target
 from simfront.cluster.model import Cluster
-from simfront.diagnostics import Diagnostic, Findings, quote, refuse
+from simfront.diagnostics import Diagnostic, Findings, refuse
 from simfront.formats.simai_report import FILE_NAME
 from simfront.formats.words import whole
 from simfront.inputs.clusters import load_cluster
+from simfront.phrases import quote
 from simfront.units import format_time
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=.*", re.DOTALL)

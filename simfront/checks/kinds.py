@@ -4,13 +4,13 @@ import re
 from enum import Enum, auto
 from itertools import islice
 
-from simfront.diagnostics import close_to
 from simfront.formats import simai_conf
 from simfront.formats.simai_header import POLICIES
 from simfront.formats.simai_report import COLUMNS_START, SUMMARY_START
 from simfront.formats.simai_workload import FIELDS
 from simfront.formats.text import Text
 from simfront.formats.words import number
+from simfront.phrases import close_to
 
 _LINES_READ = 200
 

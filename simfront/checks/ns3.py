@@ -8,8 +8,8 @@ import numpy as np
 
 from simfront.checks.cells import Verdict, describe
 from simfront.checks.target import FORWARD_FLOOR, LARGE_FLOWS, V1_7, Target, Version
-from simfront.diagnostics import plural
 from simfront.formats.simai_workload import TOKEN
+from simfront.phrases import plural
 from simfront.workload.as_simai import FORWARD_FLOOR_BYTES, NVLS_CHUNKS, NVLS_GPUS, NVLS_RANKS, float32
 from simfront.workload.layout import Group, Layout
 from simfront.workload.rows import FORWARD, WEIGHT_GRADIENT, Op, Phase

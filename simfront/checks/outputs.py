@@ -11,10 +11,11 @@ from simfront.checks.cells import Verdict, describe, judge_calls, report
 from simfront.checks.stalls import first_stall
 from simfront.checks.target import FIXED_SMALL_TIMES, Target
 from simfront.checks.workload import Judged
-from simfront.diagnostics import Diagnostic, Findings, plural, quote
+from simfront.diagnostics import Diagnostic, Findings
 from simfront.formats.simai_report import Record, ReportFile, read_report
 from simfront.formats.simai_workload import field_of
 from simfront.formats.text import Text
+from simfront.phrases import plural, quote
 from simfront.workload.rows import Phase
 
 _TIME_CELLS = (*range(2, 9), 11, 14)  # the others are bandwidths, which are NaN wherever nothing was sent

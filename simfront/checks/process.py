@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from simfront.diagnostics import quote, refuse
+from simfront.diagnostics import refuse
+from simfront.phrases import quote
 
 _GRACE_S = 2.0
 

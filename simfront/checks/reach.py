@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from simfront.arrays import Bools, Ints
-from simfront.cluster.model import Graph
+from simfront.cluster.graph import Graph
 from simfront.cluster.ways import ways_through
 
 _GPUS_PROBED = 256

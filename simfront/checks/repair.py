@@ -10,8 +10,9 @@ from simfront.arrays import Ints
 from simfront.checks.cells import describe
 from simfront.checks.stalls import SMALL_BYTES, Ns3Rules
 from simfront.cluster.model import Cluster
-from simfront.diagnostics import Diagnostic, plural, printable, spans
+from simfront.diagnostics import Diagnostic
 from simfront.inputs.clusters import load_cluster
+from simfront.phrases import plural, printable, spans
 from simfront.units import format_time
 from simfront.workload.layout import Group
 from simfront.workload.rows import Op, Phase

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from simfront.checks.target import ANALYTICAL, KEYS_READ_BY_NAME, PP_COMM_READ, VPP_READ, Target
-from simfront.diagnostics import Diagnostic, Findings, Severity, quote
+from simfront.diagnostics import Diagnostic, Findings, Severity
 from simfront.formats.simai_header import KEY_ORDER, KEYS, SPELLING
 from simfront.formats.simai_workload import FIELDS, TOKEN, WorkloadFile, field_of
 from simfront.formats.text import Text
+from simfront.phrases import quote
 from simfront.workload.rows import PHASES
 from simfront.workload.trace import INFERENCE_POLICY, MICRO_POLICY, STANDARD_POLICY, Header
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from datetime import date
 from typing import NamedTuple
 
-from simfront.diagnostics import Diagnostic, Findings, quote, refuse, suggest
+from simfront.diagnostics import Diagnostic, Findings, refuse
 from simfront.formats.words import whole
+from simfront.phrases import quote, suggest
 
 NS3, ANALYTICAL, SIMFRONT = BACK_ENDS = "simai", "simai-analytical", "simfront"
 

@@ -10,9 +10,10 @@ from simfront.checks.target import NS3, Target
 from simfront.cluster.flat import flattened
 from simfront.cluster.model import Cluster
 from simfront.cluster.spec import Calibration
-from simfront.diagnostics import Diagnostic, Findings, plural, quote, spans
+from simfront.diagnostics import Diagnostic, Findings
 from simfront.formats.text import Text
 from simfront.formats.words import next_words
+from simfront.phrases import plural, quote, spans
 from simfront.units import format_bit_rate
 
 _KNOWN_GPUS = ("A100", "A800", "H100", "H800")

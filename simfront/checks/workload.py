@@ -16,10 +16,11 @@ from simfront.checks.stalls import SMALL_BYTES, Ns3Rules
 from simfront.checks.target import ANALYTICAL, NS3, SIMFRONT, TRIGGERS_KEPT, V1_7, Target
 from simfront.cluster.model import Cluster
 from simfront.collectives.patterns import pattern, rotated, via_rail
-from simfront.diagnostics import Diagnostic, Findings, plural
+from simfront.diagnostics import Diagnostic, Findings
 from simfront.formats.simai_workload import TOKEN, WorkloadFile
 from simfront.formats.text import Text
 from simfront.formats.words import whole
+from simfront.phrases import plural
 from simfront.workload.as_simai import simai_header
 from simfront.workload.from_trace import note_missing_batches, note_placeholders, trace_layout, trace_program
 from simfront.workload.layout import Group, Layout

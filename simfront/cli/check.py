@@ -65,7 +65,7 @@ def _check(options: argparse.Namespace) -> int:
 
 def _fix(files: list[str], options: argparse.Namespace) -> int:
     from simfront.checks.fix import fix_workload
-    from simfront.checks.runner import CheckReport
+    from simfront.checks.report import CheckReport
     from simfront.checks.target import NS3, make_target
 
     target = make_target(options.target or NS3, options.simai_version, options.nvls, dict(os.environ))

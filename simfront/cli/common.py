@@ -10,7 +10,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
-from simfront.diagnostics import close_to, printable, quote, refuse
+from simfront.diagnostics import refuse
+from simfront.phrases import close_to, printable, quote
 
 _Value = TypeVar("_Value")
 _PATHS_SHOWN = 6

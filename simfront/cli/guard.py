@@ -27,7 +27,7 @@ def _timeout_s(text: str) -> float:
 
 def _guard(options: argparse.Namespace) -> int:
     from simfront.checks.guard import guard
-    from simfront.checks.runner import CheckReport
+    from simfront.checks.report import CheckReport
 
     def show(report: CheckReport) -> None:
         for found in report.diagnostics:

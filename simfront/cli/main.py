@@ -10,7 +10,8 @@ from itertools import takewhile
 from simfront import __version__
 from simfront.cli import calibrate, check, collective, compare, explain, generate, guard, run, sweep, topo
 from simfront.cli.common import Parser, print_json
-from simfront.diagnostics import SimfrontError, plural, refuse
+from simfront.diagnostics import SimfrontError, refuse
+from simfront.phrases import plural
 
 _ERRORS_SHOWN = 25
 _INTERRUPTED, _BROKEN_PIPE = 130, 141

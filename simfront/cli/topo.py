@@ -16,7 +16,8 @@ from simfront.cli.common import (
     say_written,
     show,
 )
-from simfront.diagnostics import quote, refuse
+from simfront.diagnostics import refuse
+from simfront.phrases import quote
 
 if TYPE_CHECKING:
     from simfront.cluster.model import Cluster

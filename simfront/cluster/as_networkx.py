@@ -12,7 +12,8 @@ from simfront import limits
 from simfront.cluster.custom import ROLES, Cable, custom_graph
 from simfront.cluster.graph import GPU, KIND_NAMES, SWITCH, TIER_NAMES, Graph
 from simfront.cluster.spec import CALIBRATED, READERS
-from simfront.diagnostics import Findings, quote, refuse, suggest
+from simfront.diagnostics import Findings, refuse
+from simfront.phrases import quote, suggest
 from simfront.units import LONGEST_S
 
 _KINDS = {"gpu": GPU, "tor": SWITCH, "agg": SWITCH, "core": SWITCH} | ROLES

@@ -6,9 +6,10 @@ from itertools import combinations
 
 from simfront.cluster.graph import GPU, MEMORY, NIC, NVSWITCH, PCIE, SOCKET
 from simfront.cluster.spec import Spec
-from simfront.diagnostics import Findings, plural
+from simfront.diagnostics import Findings
 from simfront.hardware import Accelerator, accelerator
-from simfront.units import format_bit_rate
+from simfront.phrases import plural
+from simfront.units import format_bit_rate, format_byte_rate
 
 MOST_DEVICES = 128  # GPUs, or NICs, in a host with a mesh or a PCIe tree
 _TREE_KEYS = ("pcie", "gpus_per_pcie_switch", "sockets", "socket_link", "host_memory", "p2p")
@@ -37,10 +38,6 @@ class Board:
         self.cables += [(other, len(self.role), rate) for other in joined]
         self.role.append(role)
         return len(self.role) - 1
-
-
-def in_gigabytes(bytes_per_s: float) -> str:
-    return f"{bytes_per_s / 1e9:.4g} GB/s"
 
 
 def pcie_rate(spec: Spec) -> float:
@@ -183,9 +180,9 @@ def add_sockets(board: Board, spec: Spec, has_gpus: list[bool], findings: Findin
             board.add(MEMORY, sockets[-1:], memory / in_use)
     unused = {"socket_link": len(sockets) == 1, "host_memory": board.p2p == "on"}
     values = {
-        "pcie": in_gigabytes(pcie),
-        "socket_link": in_gigabytes(between),
-        "host_memory": in_gigabytes(memory),
+        "pcie": format_byte_rate(pcie),
+        "socket_link": format_byte_rate(between),
+        "host_memory": format_byte_rate(memory),
         "p2p": board.p2p,
     }
     for key in unused:

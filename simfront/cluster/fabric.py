@@ -12,11 +12,12 @@ import numpy as np
 
 from simfront import limits
 from simfront.arrays import Floats, Ints
-from simfront.cluster.boards import Board, in_gigabytes, nic_rate, pcie_rate
+from simfront.cluster.boards import Board, nic_rate, pcie_rate
 from simfront.cluster.graph import GPU, NIC, NVSWITCH, PCIE, SWITCH, Graph
 from simfront.cluster.spec import Spec
-from simfront.diagnostics import Findings, plural
-from simfront.units import format_bit_rate
+from simfront.diagnostics import Findings
+from simfront.phrases import plural
+from simfront.units import format_bit_rate, format_byte_rate
 
 _MOST_HALVINGS = 4  # from 400G down to 25G
 _CORES_PER_PLANE = 8
@@ -40,7 +41,7 @@ def build_graph(spec: Spec, board: Board, findings: Findings) -> Graph:
     nics = np.array([node for node in board.nics if role[node] == NIC or node < gpus])
     rate = nic_rate(spec, len(board.nics))
     if role[nics[0]] == NIC and rate > pcie_rate(spec):
-        message = f"PCIe holds each NIC of {format_bit_rate(rate)} to {in_gigabytes(pcie_rate(spec))}"
+        message = f"PCIe holds each NIC of {format_bit_rate(rate)} to {format_byte_rate(pcie_rate(spec))}"
         findings.note("nic-rate", message, "set pcie if the slots are faster")
     if (spec.rails or 0) > len(board.nics):
         findings.note("no-effect", f"rails={spec.rails} counts as {len(board.nics)}, the NICs of a host")

@@ -1,18 +1,18 @@
-"""Faults: how they are written, and the state in which they leave a cluster from each moment on."""
+"""Reads faults as users write them."""
 
 import math
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-from simfront.arrays import Bools, Floats, Ints
+from simfront.arrays import Ints
 from simfront.cluster.graph import KIND_NAMES, NVSWITCH, PCIE, SWITCH, Graph
+from simfront.cluster.health import Fault
 from simfront.cluster.model import Cluster
-from simfront.diagnostics import Findings, SimfrontError, plural, quote, refuse, spans, suggest
+from simfront.diagnostics import Findings
+from simfront.phrases import plural, quote, spans, suggest
 from simfront.units import parse_time
 
 _PARTS = {"gpu": "5", "nic": "5", "port": "5.0", "link": "5-41", "switch": "41"}  # with an example of each
@@ -20,105 +20,13 @@ _NODE = re.compile(r"([a-z]*)([0-9]{1,9})")
 _SLOWEST = 1000
 
 
-class Fault(NamedTuple):
-    text: str
-    at_s: float
-    gpu: int | None  # if it is a GPU's own
-    cables: Ints
-    factor: float  # of a GPU's compute time, or of the cables' rate; 0 if it is down
-
-
 class _FaultError(Exception):
     """Its arguments are the message and the help."""
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Health:
-    """A cluster with the faults that have struck by `since_s`."""
-
-    sound: Cluster
-    since_s: float = 0.0
-    faults: tuple[Fault, ...] = ()
-
-    @cached_property
-    def cluster(self) -> Cluster:
-        """With the rates that its cables have now. Dead ones keep their numbers: see `usable`."""
-        if not (slowed := [fault for fault in self.faults if fault.gpu is None and fault.factor]):
-            return self.sound
-        rate = self.sound.graph.rate_bytes_per_s.copy()
-        for fault in slowed:
-            rate[fault.cables] *= fault.factor
-        return replace(self.sound, graph=replace(self.sound.graph, rate_bytes_per_s=rate))
-
-    @cached_property
-    def usable(self) -> Bools | None:
-        if not self.outages:
-            return None
-        usable = np.ones(len(self.sound.graph.ends), bool)
-        usable[np.concatenate([fault.cables for fault in self.outages])] = False
-        return usable
-
-    @property
-    def outages(self) -> list[Fault]:
-        return [fault for fault in self.faults if not fault.factor]
-
-    def slowness(self) -> Floats:
-        """Return how many times as long each GPU takes to compute."""
-        factor = np.ones(self.sound.gpus)
-        for fault in self.faults:
-            if fault.gpu is not None and fault.factor:
-                factor[fault.gpu] *= fault.factor
-        return factor
-
-    def touched(self) -> list[int]:
-        """Return the GPUs that have a faulty cable of their own, or a faulty port on their NIC."""
-        graph = self.sound.graph
-        cables = np.concatenate([np.zeros(0, int), *(fault.cables for fault in self.faults if fault.gpu is None)])
-        ends = np.unique(graph.ends[cables])
-        behind_pcie = np.isin(graph.node_host[: graph.gpus], graph.node_host[ends[graph.role[ends] >= PCIE]])
-        return sorted({*ends[ends < graph.gpus].tolist(), *np.flatnonzero(behind_pcie).tolist()})
-
-    def obstacle(self, members: Ints) -> tuple[int, str] | None:
-        """Return a group that cannot meet, and why, if a member is dead or has lost its way out of its host.
-
-        A neighbour does not step in for a dead NIC: collective libraries choose their NICs once, at the start.
-        """
-        per_host = self.sound.gpus_per_host
-        for gpu, cause, inside_too in self._lost:
-            for row in np.flatnonzero((members == gpu).any(axis=1)).tolist():
-                if inside_too or (members[row] // per_host != gpu // per_host).any():
-                    return row, cause
-        return None
-
-    def blame(self, cause: str) -> str:
-        return f"{cause} ({', '.join(fault.text for fault in self.outages)})"
-
-    @cached_property
-    def _lost(self) -> list[tuple[int, str, bool]]:
-        lost = [(fault.gpu, f"GPU {fault.gpu} is down", True) for fault in self.outages if fault.gpu is not None]
-        for gpu in self.touched() if self.usable is not None else ():
-            ports = self.sound.nic_cables(gpu)
-            if self.usable is not None and len(ports) and not self.usable[ports].any():
-                lost.append((gpu, f"GPU {gpu} has no working network port", False))
-        return lost
-
-
-def would_hang(call: str, cause: str, when: str = "") -> SimfrontError:
-    remedy = "no way leads round this fault: use other GPUs, or leave the fault out"
-    return refuse("would-hang", f"{call} would hang{when}: {cause}", remedy)
 
 
 def listed(faults: object) -> tuple[Any, ...]:
     """Take one fault, several or none."""
     return tuple(faults) if isinstance(faults, Iterable) and not isinstance(faults, str) else (faults,) * bool(faults)
-
-
-def history(cluster: Cluster, faults: Sequence[Fault]) -> list[Health]:
-    """Return the cluster's state at the start, and after each later fault."""
-    return [
-        Health(sound=cluster, since_s=at_s, faults=tuple(fault for fault in faults if fault.at_s <= at_s))
-        for at_s in sorted({0.0, *(fault.at_s for fault in faults)})
-    ]
 
 
 def read_faults(texts: Iterable[object], cluster: Cluster, findings: Findings) -> list[Fault]:

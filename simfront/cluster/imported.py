@@ -8,7 +8,6 @@ from simfront.cluster.boards import (
     Board,
     add_sockets,
     has_own_nic,
-    in_gigabytes,
     mesh_link_rate,
     note_unused_tree_keys,
     pcie_rate,
@@ -27,8 +26,10 @@ from simfront.cluster.matrix import (
 )
 from simfront.cluster.spec import Spec
 from simfront.cluster.ways import Hop, deal_nics
-from simfront.diagnostics import Findings, spans
+from simfront.diagnostics import Findings
 from simfront.hardware import accelerator
+from simfront.phrases import spans
+from simfront.units import format_byte_rate
 
 SHAPE_KEYS = ("wiring", "nvlink_domain", "sockets", "gpus_per_pcie_switch")  # what a matrix settles
 _MOST_NVLINKS = 18  # on any GPU
@@ -125,7 +126,7 @@ def _add_fast_links(board: Board, spec: Spec, matrix: Matrix, findings: Findings
         board.cables = [(a, b, rate * (spec.nvlink / total)) for a, b, rate in board.cables]
         findings.note("host-wiring", how)
     else:
-        message = f"{how}, with {in_gigabytes(total)} a GPU at the link speed of {preset.name}"
+        message = f"{how}, with {format_byte_rate(total)} a GPU at the link speed of {preset.name}"
         findings.note("host-wiring", message, "nvlink sets a GPU's total")
 
 

@@ -18,8 +18,6 @@ from simfront.diagnostics import Diagnostic, Findings
 if TYPE_CHECKING:
     import networkx as nx
 
-__all__ = ["TIER_NAMES", "Cluster", "Graph"]
-
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Cluster:

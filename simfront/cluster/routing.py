@@ -6,10 +6,12 @@ import numpy as np
 
 from simfront.arrays import Bools, Floats, Ints, Records, owners, take_rows
 from simfront.cluster import paths
+from simfront.cluster.graph import Graph
 from simfront.cluster.memo import MEMOS
-from simfront.cluster.model import Cluster, Graph
+from simfront.cluster.model import Cluster
 from simfront.cluster.ways import Ways, ways_through
-from simfront.diagnostics import SimfrontError, plural, refuse, spans
+from simfront.diagnostics import SimfrontError, refuse
+from simfront.phrases import plural, spans
 
 FIRST_PORT = 10000  # where SimAI starts counting source ports
 _DEPTH_TABLE_ENTRIES = 2**26

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from simfront import limits
 from simfront.cluster.matrix import Matrix
-from simfront.diagnostics import suggest
 from simfront.hardware import accelerator
+from simfront.phrases import suggest
 from simfront.units import parse_rate, parse_time
 
 _Value = TypeVar("_Value")

@@ -7,7 +7,7 @@ import numpy as np
 
 from simfront import limits
 from simfront.arrays import Floats, Ints, offsets
-from simfront.cluster.model import Graph
+from simfront.cluster.graph import Graph
 from simfront.diagnostics import refuse
 from simfront.workload.rows import Op
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import simpy
 
-from simfront.cluster.faults import would_hang
+from simfront.cluster.health import would_hang
 from simfront.engine.flow_log import FlowLog
 from simfront.engine.kernels.network import Network
 from simfront.engine.record import MOST_SPANS, CallSpan

@@ -8,9 +8,10 @@ import numpy as np
 from simfront.arrays import Floats, offsets
 from simfront.cluster.routing import Loads
 from simfront.collectives.traffic import Flows
-from simfront.diagnostics import Findings, plural
+from simfront.diagnostics import Findings
 from simfront.engine.flow_list import FlowList
 from simfront.engine.sites import Site, Sites
+from simfront.phrases import plural
 from simfront.units import format_time
 
 MOST_FLOWS = 1_000_000

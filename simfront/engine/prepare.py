@@ -10,15 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from simfront.arrays import Floats, Ints
-from simfront.cluster.faults import Health
+from simfront.cluster.health import Health
 from simfront.cluster.routing import NoPathError
 from simfront.collectives.traffic import Flows, Planner, Request, Traffic
-from simfront.diagnostics import quote, spans
 from simfront.engine.folding import fold_flows, links_that_matter, only_links
 from simfront.engine.kernels.network import Network
 from simfront.engine.lanes import Party, channels, parties
 from simfront.engine.sites import SMALL, Shortcuts, Site, Sites
 from simfront.engine.tenants import Tenant
+from simfront.phrases import quote, spans
 from simfront.progress import Progress
 from simfront.workload.layout import Group
 from simfront.workload.program import Collective, Program, Stream

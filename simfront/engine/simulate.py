@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from simfront.cluster.faults import Health, would_hang
+from simfront.cluster.health import Health, would_hang
 from simfront.collectives.traffic import Planner
 from simfront.diagnostics import Findings
 from simfront.engine.clock import Clock

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from simfront.arrays import Ints
-from simfront.cluster.faults import Health
+from simfront.cluster.health import Health
 from simfront.cluster.placement import run_length
 from simfront.diagnostics import Findings
 from simfront.engine.lanes import lies_evenly, tied_places

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import simpy
 
-from simfront.diagnostics import plural, quote, refuse
+from simfront.diagnostics import refuse
 from simfront.engine.clock import Clock
 from simfront.engine.pace import Pace
 from simfront.engine.record import MOST_SPANS, TurnSpan
 from simfront.engine.sites import Site, Sites
 from simfront.engine.streams import Call, Streams, Transfers
 from simfront.engine.tenants import Tenant
+from simfront.phrases import plural, quote
 from simfront.workload.program import NO_CALL, NO_WAIT, Block, Stream
 from simfront.workload.rows import Op
 from simfront.workload.schedules.base import Pass, Turn

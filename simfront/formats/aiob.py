@@ -3,9 +3,10 @@
 import math
 from collections import defaultdict
 
-from simfront.diagnostics import Diagnostic, Findings, SimfrontError, quote, suggest
+from simfront.diagnostics import Diagnostic, Findings, SimfrontError
 from simfront.formats.text import Text
 from simfront.formats.words import number
+from simfront.phrases import quote, suggest
 from simfront.units import LONGEST_S
 
 _MEAN = "time_gpu_avg"

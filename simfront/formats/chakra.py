@@ -7,7 +7,8 @@ import numpy as np
 
 from simfront import limits
 from simfront.arrays import Ints
-from simfront.diagnostics import Findings, quote, refuse
+from simfront.diagnostics import Findings, refuse
+from simfront.phrases import quote
 from simfront.workload.graph import Kind, Node, stage_graph
 from simfront.workload.layout import Group
 from simfront.workload.program import Program

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from simfront.cluster.custom import ROLE_NAMES, ROLES, Cable
 from simfront.cluster.model import Cluster
 from simfront.cluster.spec import READERS, overridden
-from simfront.diagnostics import Findings, quote, suggest
-from simfront.formats.simai_topology import digits
+from simfront.diagnostics import Findings
 from simfront.formats.text import Text
 from simfront.formats.toml_file import TomlFile, toml_value
 from simfront.formats.topo_matrix import read_matrix
-from simfront.units import parse_rate, parse_time
+from simfront.phrases import quote, suggest
+from simfront.units import digits, parse_rate, parse_time
 
 VERSION = 1
 _OWN_KEYS = ("version", "family", "description", "matrix", "nodes", "cables")

@@ -9,10 +9,11 @@ from math import isqrt
 from pathlib import Path
 from typing import Any
 
-from simfront.diagnostics import Diagnostic, Findings, SimfrontError, close_to, quote
+from simfront.diagnostics import Diagnostic, Findings, SimfrontError
 from simfront.formats.json_keys import KeyPath, read_object
 from simfront.formats.text import Text
 from simfront.formats.words import number, whole
+from simfront.phrases import close_to, quote
 from simfront.workload.job import SETTINGS
 from simfront.workload.models import STACK_KEYS, Shape, Stack, Tower
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from simfront.diagnostics import Findings, SimfrontError, quote, suggest
+from simfront.diagnostics import Findings, SimfrontError
 from simfront.formats.text import Text
 from simfront.formats.toml_file import TomlFile, toml_value
+from simfront.phrases import quote, suggest
 from simfront.workload.job import SETTINGS, Job, Origin, given
 
 VERSION = 1

@@ -4,8 +4,9 @@ import json
 import re
 from typing import Any
 
-from simfront.diagnostics import Findings, quote, refuse
+from simfront.diagnostics import Findings, refuse
 from simfront.formats.text import Text
+from simfront.phrases import quote
 
 KeyPath = tuple[str, ...]
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from simfront.diagnostics import Diagnostic, Findings, SimfrontError, gravest_first, plural
+from simfront.diagnostics import Diagnostic, Findings, SimfrontError, gravest_first
 from simfront.formats.text import Text
 from simfront.formats.words import number
+from simfront.phrases import plural
 from simfront.workload.rows import Op
 
 _TYPE_BYTES = {"int8": 1, "uint8": 1, "f8e4m3": 1, "f8e5m2": 1, "half": 2, "bfloat16": 2}

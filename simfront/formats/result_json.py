@@ -3,8 +3,9 @@
 import json
 from typing import Any
 
-from simfront.diagnostics import SimfrontError, quote, refuse
+from simfront.diagnostics import SimfrontError, refuse
 from simfront.formats.text import Text
+from simfront.phrases import quote
 
 SCHEMA = 1
 FILE_NAME = "result.json"

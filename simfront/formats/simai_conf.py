@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from simfront.diagnostics import Diagnostic, Findings, SimfrontError, quote
+from simfront.diagnostics import Diagnostic, Findings, SimfrontError
 from simfront.formats.text import Text
 from simfront.formats.words import number, whole
+from simfront.phrases import quote
 
 PAYLOAD = "PACKET_PAYLOAD_SIZE"
 RATE_MAPS = ("KMIN_MAP", "KMAX_MAP", "PMAX_MAP")

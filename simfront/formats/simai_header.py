@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from simfront import limits
-from simfront.diagnostics import Findings, quote, suggest
+from simfront.diagnostics import Findings
 from simfront.formats.words import whole
+from simfront.phrases import quote, suggest
 from simfront.workload.trace import INFERENCE_POLICY, MICRO_POLICY, STANDARD_POLICY, Header
 
 CUSTOM_POLICY = "HYBRID_CUSTOMIZED"  # adds a thirteenth field to each row

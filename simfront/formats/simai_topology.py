@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from decimal import Decimal
 from functools import lru_cache
 from itertools import chain, dropwhile
 from typing import NamedTuple
@@ -13,10 +12,11 @@ from simfront import limits
 from simfront.cluster.flat import flattened
 from simfront.cluster.graph import GPU, NVSWITCH, SWITCH, Graph
 from simfront.cluster.model import Cluster
-from simfront.diagnostics import Findings, SimfrontError, quote, refuse, spans
+from simfront.diagnostics import Findings, SimfrontError, refuse
 from simfront.formats.text import Text
 from simfront.formats.words import Lines, check_count, next_words, number, rewrapped, split, swamped, whole
-from simfront.units import format_bit_rate, format_time, parse_rate, parse_time
+from simfront.phrases import quote, spans
+from simfront.units import digits, format_bit_rate, format_time, parse_rate, parse_time
 
 _LINK_FIELDS = 5
 _COUNTS = (
@@ -239,12 +239,6 @@ class _Links:
 
 # A file has millions of links at most, and a handful of rates and delays.
 _rate, _delay = lru_cache(parse_rate), lru_cache(parse_time)
-
-
-@lru_cache
-def digits(value: float, scale: str) -> str:
-    """Write a multiple of a value in full, so that it reads back exactly."""
-    return f"{(Decimal(repr(value)) * Decimal(scale)).normalize():f}"
 
 
 def write_topology(cluster: Cluster) -> Iterator[str]:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from simfront import limits
-from simfront.diagnostics import Diagnostic, Findings, quote, refuse, suggest
+from simfront.diagnostics import Diagnostic, Findings, refuse
 from simfront.formats.simai_header import CUSTOM_POLICY, POLICIES, check_checkpoints, read_header, write_header
 from simfront.formats.text import Text
 from simfront.formats.words import Lines, check_count, next_words, number, rewrapped, split, swamped, whole
+from simfront.phrases import quote, suggest
 from simfront.workload.layout import Group
 from simfront.workload.rows import PHASES, WEIGHT_GRADIENT, Op, Phase, Row
 from simfront.workload.trace import Trace

@@ -5,8 +5,9 @@ import re
 import tomllib
 from typing import Any
 
-from simfront.diagnostics import Findings, quote, refuse
+from simfront.diagnostics import Findings, refuse
 from simfront.formats.text import Text
+from simfront.phrases import quote
 
 
 class TomlFile:

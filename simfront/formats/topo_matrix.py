@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from simfront.cluster.boards import MOST_DEVICES
 from simfront.cluster.matrix import HCCS, LEVELS, SELF, SWITCHED_HCCS, Matrix, bonded_links
-from simfront.diagnostics import Findings, plural, quote, refuse, suggest
+from simfront.diagnostics import Findings, refuse
+from simfront.phrases import plural, quote, suggest
 
 # The header is underlined. Pasting may drop the escape character, or spell it out.
 _ESCAPE = re.compile(r"(?:\x1b|\^\[|\\033|\\x1b|\\u001b|\\e|[\u241b\ufffd])?\[[0-9;]*m", re.IGNORECASE)

@@ -6,7 +6,8 @@ from decimal import Decimal
 from itertools import islice
 
 from simfront import limits
-from simfront.diagnostics import Findings, plural
+from simfront.diagnostics import Findings
+from simfront.phrases import plural
 
 Lines = Iterator[tuple[int, str]]
 

@@ -14,12 +14,13 @@ from simfront.cluster.graph import AGGREGATION, CORE, GPU
 from simfront.cluster.imported import SHAPE_KEYS, matrix_board
 from simfront.cluster.model import Cluster
 from simfront.cluster.spec import CALIBRATED, NIC_KEYS, Calibration, Recipe, Spec, overridden
-from simfront.diagnostics import Diagnostic, Findings, SimfrontError, quote, refuse, suggest
+from simfront.diagnostics import Diagnostic, Findings, SimfrontError, refuse
 from simfront.formats.cluster_toml import ClusterFile, read_cluster_file, read_setting
 from simfront.formats.simai_topology import read_topology
 from simfront.formats.text import Text
 from simfront.formats.topo_matrix import read_matrix
 from simfront.inputs.paths import PathLike, as_path, nearby
+from simfront.phrases import quote, suggest
 
 _FAMILY = re.compile(r"([a-z][a-z_-]*?)([0-9]*)(?::(.*))?", re.IGNORECASE)
 _KEYS_WITH_CABLES = ("version", "description", "nodes", "cables", "gpus", "gpu", "gpus_per_host", "routing", "p2p")

@@ -7,12 +7,13 @@ from simfront.cluster.imported import likely_gpu
 from simfront.cluster.matrix import Matrix
 from simfront.cluster.model import Cluster
 from simfront.cluster.spec import NIC_KEYS, Recipe
-from simfront.diagnostics import Findings, SimfrontError, quote, suggest
+from simfront.diagnostics import Findings, SimfrontError
 from simfront.formats.cluster_toml import read_setting
 from simfront.formats.text import Text
 from simfront.formats.topo_matrix import Pasted, read_matrix, write_matrix
 from simfront.inputs.clusters import build_cluster, families
 from simfront.inputs.paths import PathLike, as_path
+from simfront.phrases import quote, suggest
 
 _NIC_RATE = "100Gbps"
 

@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from simfront.diagnostics import close_to, refuse
+from simfront.diagnostics import refuse
+from simfront.phrases import close_to
 
 PathLike = str | os.PathLike[str]
 

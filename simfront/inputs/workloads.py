@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from simfront.bundled import bundled
-from simfront.diagnostics import Diagnostic, Findings, quote, refuse
+from simfront.diagnostics import Diagnostic, Findings, refuse
 from simfront.formats.simai_workload import read_workload
 from simfront.formats.text import Text
 from simfront.inputs.paths import PathLike, as_path, nearby
+from simfront.phrases import quote
 from simfront.workload.trace import Trace
 
 _SUFFIXES = (".txt", ".toml")

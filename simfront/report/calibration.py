@@ -16,9 +16,9 @@ from simfront.diagnostics import Diagnostic, gravest_first, refuse
 from simfront.engine.alone import Timed
 from simfront.formats.cluster_toml import write_cluster_file
 from simfront.formats.nccl_tests import Sweep
-from simfront.formats.simai_topology import digits
 from simfront.report.files import write_files
 from simfront.report.timings import bottleneck
+from simfront.units import digits
 from simfront.workload.rows import Op
 
 SCHEMA = 1

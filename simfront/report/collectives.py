@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from simfront.diagnostics import Findings, plural
+from simfront.diagnostics import Findings
 from simfront.engine.outcome import Calls
 from simfront.engine.sites import FREE, SMALL, Shortcuts
+from simfront.phrases import plural
 from simfront.units import format_time
 from simfront.workload.program import Program
 from simfront.workload.rows import PHASES

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from simfront.diagnostics import Diagnostic, Findings, gravest_first, plural
+from simfront.diagnostics import Diagnostic, Findings, gravest_first
 from simfront.formats.simai_report import ReportFile
+from simfront.phrases import plural
 
 SCHEMA = 1
 JSON, CSV = "result", "end_to_end"

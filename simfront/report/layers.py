@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from simfront.diagnostics import spans
+from simfront.phrases import spans
 from simfront.workload.layers.steps import Message, Role, Step
 from simfront.workload.layout import Group
 from simfront.workload.plan.setup import Setup

@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from simfront.diagnostics import plural, printable, spans
+from simfront.phrases import plural, printable, spans
 from simfront.report.plots import CAUSES, label
 from simfront.report.terminal.cluster import TIERS
 from simfront.report.terminal.page import degrees

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from simfront.diagnostics import quote, refuse, suggest
+from simfront.diagnostics import refuse
+from simfront.phrases import quote, suggest
 
 if TYPE_CHECKING:
     import pandas as pd

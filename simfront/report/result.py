@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from simfront.arrays import first_largest
-from simfront.cluster.model import TIER_NAMES, Cluster
+from simfront.cluster.graph import TIER_NAMES
+from simfront.cluster.model import Cluster
 from simfront.diagnostics import Diagnostic, Findings, gravest_first
 from simfront.engine.outcome import Outcome
 from simfront.engine.sites import Shortcuts

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from simfront.arrays import Ints
-from simfront.cluster.model import TIER_NAMES, Cluster, Graph
+from simfront.cluster.graph import TIER_NAMES, Graph
+from simfront.cluster.model import Cluster
 from simfront.diagnostics import Diagnostic
 from simfront.engine.alone import Timed
 from simfront.workload.rows import Op

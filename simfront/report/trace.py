@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simfront.cluster.graph import Graph
-from simfront.diagnostics import printable
+from simfront.phrases import printable
 from simfront.report.views import load
 from simfront.report.views.activity import Activity
 from simfront.units import format_time

@@ -8,8 +8,9 @@ from typing import Any
 
 from simfront.cluster.model import Cluster
 from simfront.cluster.spec import READERS
-from simfront.diagnostics import Findings, SimfrontError, close_to, plural, quote, refuse
+from simfront.diagnostics import Findings, SimfrontError, refuse
 from simfront.formats.cluster_toml import read_setting
+from simfront.phrases import close_to, plural, quote
 from simfront.workload.job import SETTINGS, Job
 
 AUTO = "auto"

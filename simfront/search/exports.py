@@ -6,7 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from simfront.diagnostics import quote, refuse
+from simfront.diagnostics import refuse
+from simfront.phrases import quote
 from simfront.report.files import check_writable, csv_lines, write_files
 
 _SUFFIXES = (".csv", ".parquet", ".json", ".html")

@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from simfront.diagnostics import Diagnostic, Findings, SimfrontError, gravest_first, plural, refuse
+from simfront.diagnostics import Diagnostic, Findings, SimfrontError, gravest_first, refuse
 from simfront.engine.outcome import CAUSES
+from simfront.phrases import plural
 from simfront.search.axes import Point
 from simfront.search.driver import Driver
 from simfront.search.pools import LostError

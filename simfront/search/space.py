@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from simfront.cluster.faults import read_faults
 from simfront.cluster.model import Cluster
 from simfront.collectives.simai import SimaiProfile
-from simfront.diagnostics import Diagnostic, Findings, SimfrontError, plural, refuse
+from simfront.diagnostics import Diagnostic, Findings, SimfrontError, refuse
 from simfront.inputs.clusters import load_cluster
+from simfront.phrases import plural
 from simfront.search.axes import (
     CLUSTER_KEYS,
     HEALTHY,

@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from simfront.diagnostics import Findings, SimfrontError, plural, refuse
+from simfront.diagnostics import Findings, SimfrontError, refuse
+from simfront.phrases import plural
 from simfront.report.files import write_files
 from simfront.search.axes import Point
 from simfront.search.records import Record, is_whole

@@ -15,9 +15,11 @@ from simfront.jit import announce_compilation
 from simfront.search.driver import Driver
 from simfront.search.exports import check_export, export, is_export
 from simfront.search.meter import Meter
-from simfront.search.pools import Dask, LostError, Pool, Processes, cores
+from simfront.search.pools import LostError, Pool
+from simfront.search.processes import Processes, cores
 from simfront.search.ranking import Ranking, rank
 from simfront.search.records import invalid
+from simfront.search.remote import Dask
 from simfront.search.space import Case, Space
 from simfront.search.store import Store
 from simfront.workload.job import Job

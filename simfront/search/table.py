@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import pandas as pd
 
 from simfront.api.run import run
-from simfront.diagnostics import Diagnostic, quote, refuse
+from simfront.diagnostics import Diagnostic, refuse
 from simfront.inputs.jobs import set_up
 from simfront.inputs.paths import PathLike, as_path
+from simfront.phrases import quote
 from simfront.report import plots
 from simfront.report.result import Result
 from simfront.search.axes import Point

@@ -5,7 +5,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from simfront.arrays import Floats, Ints
-from simfront.diagnostics import Findings, plural
+from simfront.diagnostics import Findings
+from simfront.phrases import plural
 from simfront.workload.repeats import Bounds, layer_starts, row_keys
 from simfront.workload.schedules.base import split_evenly
 from simfront.workload.trace import Trace

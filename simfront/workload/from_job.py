@@ -9,11 +9,12 @@ from simfront.diagnostics import Findings, refuse
 from simfront.hardware import accelerators
 from simfront.workload.cells import Cell, Sheet, merged
 from simfront.workload.counts import count_work
-from simfront.workload.memory import job_memory, warn_if_too_large
+from simfront.workload.memory import job_memory
 from simfront.workload.plan.setup import Setup
 from simfront.workload.program import NO_CALL, NO_WAIT, Block, Blocks, Collective, Program, Stage, Table
 from simfront.workload.rows import INPUT_GRADIENT, PHASES, WEIGHT_GRADIENT
 from simfront.workload.sync import HOST_ADAM_PER_S, PCIE_EFFICIENCY, Run, When, stage_work, transfer_size
+from simfront.workload.too_large import warn_if_too_large
 
 _Placed = list[tuple[int, When]]
 

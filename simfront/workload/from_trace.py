@@ -6,7 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from simfront.diagnostics import Findings, plural
+from simfront.diagnostics import Findings
+from simfront.phrases import plural
 from simfront.workload.chunks import cut_into_chunks
 from simfront.workload.layout import Layout, divisors, nearest
 from simfront.workload.program import NOTHING, Block, Blocks, Program, Stage, Table, backward_block, forward_block

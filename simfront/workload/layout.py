@@ -9,7 +9,7 @@ from operator import mul
 import numpy as np
 
 from simfront.arrays import Ints
-from simfront.workload.job import AXES
+from simfront.workload.values import AXES
 
 
 class Group(StrEnum):

@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 
 from simfront.arrays import Ints
-from simfront.diagnostics import Findings, plural
+from simfront.diagnostics import Findings
+from simfront.phrases import plural
 from simfront.workload.layout import divisors
 from simfront.workload.rows import Row
 from simfront.workload.trace import Trace

@@ -9,13 +9,13 @@ import numpy as np
 from simfront import limits
 from simfront.diagnostics import Findings, refuse
 from simfront.workload.cells import Cell, Sheet, merged
-from simfront.workload.job import AXES
 from simfront.workload.layers.steps import Cost, Role, Step
 from simfront.workload.layout import Group
 from simfront.workload.plan.setup import Setup
 from simfront.workload.rows import PHASES, WEIGHT_GRADIENT, Phase, Row
 from simfront.workload.sync import Run, StageWork, When, stage_work, transfer_size
 from simfront.workload.trace import Header, Trace
+from simfront.workload.values import AXES
 
 _BLOCKING, _BACKGROUND = (Group.TP, Group.EP), (Group.DP, Group.DP_EP)
 _STAND_INS = {Group.DP_SHARD: Group.DP, Group.DP_EP_SHARD: Group.DP_EP}

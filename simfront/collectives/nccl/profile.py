@@ -15,7 +15,8 @@ from simfront.collectives.nccl.task import Task, ring_turns
 from simfront.collectives.nccl.tuning import NETWORK, NVLINK, PCIE, Tuning, architecture, media, table_for
 from simfront.collectives.traffic import Flows, Request, Stopwatch, Traffic
 from simfront.collectives.wired import Wired, Wiring
-from simfront.diagnostics import Findings, quote, refuse, suggest
+from simfront.diagnostics import Findings, refuse
+from simfront.phrases import quote, suggest
 from simfront.workload.rows import Op
 
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simfront.arrays import Floats, Ints
-from simfront.cluster.model import Cluster, Graph
+from simfront.cluster.graph import Graph
+from simfront.cluster.model import Cluster
 from simfront.cluster.spec import Calibration
 from simfront.hardware import accelerator
 

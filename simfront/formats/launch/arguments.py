@@ -5,10 +5,11 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from simfront.diagnostics import Findings, Severity, close_to, quote, suggest
+from simfront.diagnostics import Findings, Severity
 from simfront.formats.launch.flags import DASHES, INERT, READ, Flags, plain
 from simfront.formats.shell import Script, Traced, Unknown
 from simfront.formats.words import number, whole
+from simfront.phrases import close_to, quote, suggest
 
 _LARGEST = 2**31
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)

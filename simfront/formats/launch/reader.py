@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from simfront.diagnostics import Findings, SimfrontError, gravest_first, quote
+from simfront.diagnostics import Findings, SimfrontError, gravest_first
 from simfront.formats.launch.arguments import Arguments, split_flags
 from simfront.formats.launch.flags import READ, flags_of, plain
 from simfront.formats.launch.launcher import GpuCount, Launch, batch_options, launch_in, slurm_variables
@@ -13,6 +13,7 @@ from simfront.formats.launch.megatron import read_megatron
 from simfront.formats.launch.swift import read_swift, read_swift_megatron
 from simfront.formats.shell import Script, Traced, read_shell
 from simfront.formats.text import Text
+from simfront.phrases import quote
 from simfront.workload.job import Job, Origin
 
 _NOT_A_DECODER = re.compile(r"pretrain_(?:t5|mamba|retro|ict|vision|vit|vlm)|rlhf$")

@@ -2,7 +2,6 @@
 
 import re
 
-from simfront.diagnostics import quote
 from simfront.formats.shell.syntax import (
     Arithmetic,
     Assignment,
@@ -22,6 +21,7 @@ from simfront.formats.shell.syntax import (
     Word,
 )
 from simfront.formats.shell.values import ShellError, Traced
+from simfront.phrases import quote
 
 DECLARING = ("export", "declare", "typeset", "local", "readonly")
 

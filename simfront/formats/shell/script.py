@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 
-from simfront.diagnostics import SimfrontError, quote, refuse
+from simfront.diagnostics import SimfrontError, refuse
 from simfront.formats.shell.conditions import Truth, holds, negated
 from simfront.formats.shell.parser import DECLARING, Parser
 from simfront.formats.shell.syntax import (
@@ -26,6 +26,7 @@ from simfront.formats.shell.syntax import (
 from simfront.formats.shell.values import MARK, STEP, Ledger, ShellError, TooMuchWorkError, Traced, Unknown
 from simfront.formats.shell.words import Scope
 from simfront.formats.text import Text
+from simfront.phrases import quote
 
 _LONGEST = 2**19  # characters
 _ROUNDS = 300  # of a `while` loop; what it changes after that is unknown

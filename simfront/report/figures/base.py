@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from simfront.diagnostics import printable
+from simfront.phrases import printable
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go

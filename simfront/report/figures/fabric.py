@@ -9,7 +9,7 @@ import numpy as np
 
 from simfront.arrays import Floats
 from simfront.cluster.model import Cluster
-from simfront.diagnostics import plural, printable
+from simfront.phrases import plural, printable
 from simfront.report.figures import base
 from simfront.report.figures.base import Figure, Spec
 from simfront.report.terminal.cluster import tier_names

@@ -7,9 +7,10 @@ import numpy as np
 
 from simfront.arrays import Floats
 from simfront.cluster.model import Cluster
-from simfront.diagnostics import quote, refuse, suggest
+from simfront.diagnostics import refuse
 from simfront.engine.outcome import Outcome
 from simfront.hardware import accelerator
+from simfront.phrases import quote, suggest
 from simfront.report.figures import base
 from simfront.report.figures.base import Figure, Spec
 from simfront.report.figures.fabric import fabric

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simfront.diagnostics import printable
+from simfront.phrases import printable
 from simfront.report.figures.base import Figure
 from simfront.report.terminal.page import Document, sentence
 

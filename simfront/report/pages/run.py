@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from simfront.diagnostics import plural
+from simfront.phrases import plural
 from simfront.report.figures.run import RunFigures
 from simfront.report.pages.builder import Column, Page
 from simfront.report.terminal.cluster import tier_names

@@ -6,7 +6,7 @@ from numbers import Real
 
 import numpy as np
 
-from simfront.diagnostics import plural
+from simfront.phrases import plural
 from simfront.report.figures import base
 from simfront.report.figures.base import Figure, Spec
 from simfront.report.pages.builder import Column, Page

@@ -1,6 +1,6 @@
 """Measured beside expected, the verdict, and the fitted constants."""
 
-from simfront.diagnostics import plural
+from simfront.phrases import plural
 from simfront.report.terminal.page import Document, Page
 from simfront.units import format_size, format_time
 

@@ -1,9 +1,9 @@
 """The summaries of a cluster, and of the families."""
 
-from simfront.cluster.boards import WIRING_WORDS, in_gigabytes
-from simfront.diagnostics import plural, spans
+from simfront.cluster.boards import WIRING_WORDS
+from simfront.phrases import plural, spans
 from simfront.report.terminal.page import Document, Page
-from simfront.units import format_bit_rate, format_time
+from simfront.units import format_bit_rate, format_byte_rate, format_time
 
 TIERS = {
     "nvlink": "NVLink",
@@ -74,7 +74,7 @@ def _show_pairs(page: Page, host: Document) -> None:
             (
                 "slow" * kind["slow"],
                 _pairs(kind["gpus"]) if kind["gpus"] else "all",
-                in_gigabytes(kind["rate_bytes_per_s"]) if kind["rate_bytes_per_s"] else "",
+                format_byte_rate(kind["rate_bytes_per_s"]) if kind["rate_bytes_per_s"] else "",
                 kind["path"],
                 kind["why"],
             )

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from simfront.diagnostics import plural, spans
+from simfront.phrases import plural, spans
 from simfront.report.terminal.page import Document, Page, degrees
 from simfront.units import format_size, format_time
 

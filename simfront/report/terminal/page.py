@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from simfront.diagnostics import printable, spans
+from simfront.phrases import printable, spans
 
 Document = dict[str, Any]
 

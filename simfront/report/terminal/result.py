@@ -1,6 +1,6 @@
 """The summary of a run."""
 
-from simfront.diagnostics import plural
+from simfront.phrases import plural
 from simfront.report.explanation import CAUSE_NAMES
 from simfront.report.terminal.cluster import TIERS
 from simfront.report.terminal.page import Document, Page, degrees

@@ -1,6 +1,6 @@
 """The summary of a sweep."""
 
-from simfront.diagnostics import plural
+from simfront.phrases import plural
 from simfront.report.plots import label
 from simfront.report.terminal.page import Document, Page
 from simfront.units import format_size, format_time

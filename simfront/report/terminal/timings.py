@@ -1,6 +1,6 @@
 """The table of one collective, laid out like that of nccl-tests."""
 
-from simfront.diagnostics import plural
+from simfront.phrases import plural
 from simfront.report.terminal.cluster import TIERS
 from simfront.report.terminal.page import Document, Page
 from simfront.units import format_size

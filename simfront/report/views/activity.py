@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from simfront.arrays import Floats, Ints
-from simfront.diagnostics import plural, spans
 from simfront.engine.record import MOST_SPANS, CallSpan, Record
 from simfront.engine.sites import Site
+from simfront.phrases import plural, spans
 from simfront.units import format_time
 from simfront.workload.program import NO_CALL, NO_WAIT, Block, Program, Stream
 from simfront.workload.schedules.base import Turn, Work

@@ -8,7 +8,7 @@ import numpy as np
 
 from simfront.arrays import Floats, Ints
 from simfront.cluster.graph import CORE, GPU, KIND_NAMES, MEMORY, NIC, NVSWITCH, PCIE, SOCKET, TIER_NAMES, TOR, Graph
-from simfront.diagnostics import plural, spans
+from simfront.phrases import plural, spans
 
 WIDTH, ROW, BOX_HEIGHT = 960, 100, 34  # in pixels
 _MOST_BOXES, _WIDEST, _GAP = 16, 110, 6

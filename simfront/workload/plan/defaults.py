@@ -1,13 +1,13 @@
-"""The values that a job leaves open, and the notes on those that it gives to no effect."""
+"""The values that a job leaves open, and those that it gives to no effect."""
 
 from dataclasses import replace
 from typing import Any
 
-from simfront.diagnostics import Findings
 from simfront.hardware import Accelerator, efficiency
-from simfront.workload.job import AXES, SETTINGS, SOFTWARE, Job, as_flags, flag, given, lines_of
+from simfront.workload.job import SETTINGS, SOFTWARE, Job, given
 from simfront.workload.models import Shape
 from simfront.workload.schedules import BY_NAME
+from simfront.workload.values import AXES
 
 _BUCKET, _BUCKET_PER_RANK = 40_000_000, 1_000_000  # Megatron-Core's
 _TRAINING_ONLY = (
@@ -91,24 +91,3 @@ def without_effect(job: Job, shape: Shape) -> dict[str, str]:
     for holds, reason, names in reasons:
         found |= {name: reason for name in names if holds and name in asked and name not in found}
     return found
-
-
-def note_defaults(job: Job, full: Job, shape: Shape, findings: Findings) -> None:
-    """Say what had no effect, and which defaults were chosen where another could have been expected."""
-    for name, reason in without_effect(job, shape).items():
-        if getattr(job, name) not in (False, 0, "none"):  # Turning off what does not happen needs no remark.
-            findings.note("no-effect", f"{flag(name)} has no effect, since {reason}", "", lines_of(job, name))
-    notable = {
-        "seq": True,
-        "global_batch": True,
-        "image_tokens": bool(full.image_tokens),
-        "sequence_parallel": full.sequence_parallel,
-        "dispatch": job.ep > 1,
-        "overlap_dp": full.overlap_dp,
-        "overlap_ep": full.overlap_ep,
-        "precision": full.precision != "bf16",
-    }
-    if assumed := {
-        name: getattr(full, name) for name, shown in notable.items() if shown and getattr(job, name) is None
-    }:
-        findings.note("job-defaults", f"not given, so assumed: {as_flags(assumed)}")

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from simfront.arrays import Floats
-from simfront.diagnostics import Findings, plural
+from simfront.diagnostics import Findings
+from simfront.phrases import plural
 from simfront.workload.job import Job
 from simfront.workload.layers.recipe import Routing
 from simfront.workload.layout import Group, Layout

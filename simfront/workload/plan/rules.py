@@ -6,8 +6,8 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from simfront import limits
-from simfront.diagnostics import plural
 from simfront.hardware import Accelerator
+from simfront.phrases import plural
 from simfront.workload.job import Job
 from simfront.workload.layout import divisors, nearest
 from simfront.workload.models import Shape, Stack

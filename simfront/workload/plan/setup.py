@@ -5,22 +5,23 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 
-from simfront.diagnostics import Diagnostic, Findings, plural, quote
+from simfront.diagnostics import Diagnostic, Findings
 from simfront.hardware import Accelerator, accelerator
+from simfront.phrases import quote
 from simfront.workload.job import PARTS, Job, as_flags, lines_of
-from simfront.workload.layers.model import Model, Named, build_model, splits_over
+from simfront.workload.layers.model import Model, Named, build_model
 from simfront.workload.layers.recipe import Recipe
 from simfront.workload.layers.steps import HALF, SINGLE
 from simfront.workload.layout import Layout
 from simfront.workload.models import Shape
-from simfront.workload.plan.defaults import data_parallel, note_defaults, settled
+from simfront.workload.plan.defaults import data_parallel, settled
+from simfront.workload.plan.notes import VOCABULARY_ALIGNMENT, note_defaults, note_substitutions
 from simfront.workload.plan.routing import routing_of
 from simfront.workload.plan.rules import Change, Fault, faults, nearest_plans
 from simfront.workload.plan.shape import shape_of
 from simfront.workload.schedules import BY_NAME
 from simfront.workload.schedules.base import Schedule, split_evenly
 
-_VOCABULARY_ALIGNMENT = 128  # per rank, as Megatron-LM pads it
 _USUAL_HOST = 8
 _LANGUAGE = {"embedding", "attention", "mlp", "router", "experts", "output"}
 
@@ -103,8 +104,8 @@ def resolve(job: Job, context: Context | None = None) -> Setup:
         message = f"{shape.stack.layers} layers do not split evenly; in model order they went {list(split)}"
         findings.note("uneven-layers", message, "--chunk-layers sets the split")
     recipe = _recipe(full, shape, gpu, schedule, per_host, context, findings)
-    vocab = shape.vocab + -shape.vocab % (_VOCABULARY_ALIGNMENT * job.tp)
-    _note_substitutions(full, shape, vocab, context.measured_s, findings)
+    vocab = shape.vocab + -shape.vocab % (VOCABULARY_ALIGNMENT * job.tp)
+    note_substitutions(full, shape, vocab, context.measured_s, findings)
     findings.stop_on_errors()
     read = job._origin.diagnostics if job._origin else ()
     return Setup(
@@ -210,52 +211,3 @@ def _recipe(
         shares_embedding=job.pp == 1 or job.schedule == "dualpipe",
         measured_s=context.measured_s,
     )
-
-
-def _note_substitutions(
-    job: Job, shape: Shape, vocab: int, measured_s: Mapping[str, float], findings: Findings
-) -> None:
-    stack, tp = shape.stack, job.tp
-    if vocab != shape.vocab:
-        message = f"the vocabulary was padded to {vocab}, a multiple of {_VOCABULARY_ALIGNMENT} x tp {tp}"
-        findings.note("vocabulary-padded", message)
-    if tp > stack.key_heads:
-        findings.note(
-            "replicated",
-            f"each of {plural(stack.key_heads, 'key and value head')} is on {tp // stack.key_heads} TP ranks",
-        )
-    for name, tower in (("vision", shape.vision), ("second", shape.second)):
-        if tower and not splits_over(tower.stack, tp):
-            findings.note("replicated", f"the {name} stack does not split over tp {tp}, so each rank runs all of it")
-    if 0 < shape.positions < (job.seq or 0):
-        message = f"seq {job.seq} is beyond the {shape.positions} learned positions, whose table was not enlarged"
-        findings.note("positions-exceeded", message, f"pass --positions {job.seq} to count the larger one")
-    tokens = job.micro_batch * (1 if job.phase == "decode" else (job.seq or 0) // job.cp)
-    if stack.experts and tp > 1 and job.phase == "train" and not job.sequence_parallel:
-        message = "without sequence parallelism each TP rank routes a share of the tokens, and the shares are gathered"
-        findings.note("replicated", f"{message}, as in DeepSpeed-MoE; Megatron-Core refuses to train so")
-    if stack.experts and tokens % tp:
-        findings.note(
-            "tokens-padded", f"{plural(tokens, 'token')} were padded to a multiple of tp {tp} for the experts"
-        )
-    absent = {"experts": not stack.experts, "vision": not shape.vision, "second": not shape.second}
-    absent["mla_up"] = not stack.kv_rank
-    for setting in ("freeze", "recompute"):
-        for name in filter(absent.get, (getattr(job, setting) or "").split(",")):
-            findings.note(
-                "no-effect", f"--{setting} {name} has no effect, since the model has none", "", lines_of(job, setting)
-            )
-    if shape.tied_embeddings and {"output", "embedding", "language"} & {*(job.freeze or "").split(",")} == {"output"}:
-        message = "--freeze output leaves the output layer's matrix trained, since it is the embedding's"
-        findings.note("no-effect", message, "freeze the embedding too", lines_of(job, "freeze"))
-    if job.zero and job.zero_group == 1 and data_parallel(job) * job.cp > 1:
-        message = "--zero shards nothing, since --zero-group 1 gives each rank a whole copy"
-        findings.note("no-effect", message, "", lines_of(job, "zero", "zero_group"))
-    if job.offload and "optimizer" in measured_s:
-        message = "the AIOB file's optimizer time has no effect, since the optimizer runs on the host"
-        findings.note("no-effect", message, "", lines_of(job, "aiob", "offload"))
-    if job.flash_attention and job.recompute == "selective":
-        message = "selective recomputation saves little, since fused attention keeps no scores anyway"
-        findings.note(
-            "selective-recompute", message, "try --recompute norm,activation or full", lines_of(job, "recompute")
-        )

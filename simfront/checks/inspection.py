@@ -1,21 +1,20 @@
-"""`check`: sorts the files by kind, and checks them against each other."""
+"""Sorts files by kind, and checks them against each other."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from simfront.checks.conf import STOCK_RATES, check_conf
 from simfront.checks.kinds import Kind, kind_of
 from simfront.checks.outputs import Output, check_output, compare, empty_output
-from simfront.checks.target import ANALYTICAL, NS3, Target, make_target
+from simfront.checks.target import NS3, Target
 from simfront.checks.topology import check_cluster, gpu_as_spelt
 from simfront.checks.workload import check_send_latency, check_workload_file
 from simfront.cluster.model import Cluster
-from simfront.diagnostics import Diagnostic, Findings, SimfrontError, gravest_first, plural, refuse
+from simfront.diagnostics import Diagnostic, Findings, SimfrontError, refuse
 from simfront.formats.job_toml import read_job
 from simfront.formats.simai_topology import read_topology
 from simfront.formats.simai_workload import parse_workload
@@ -28,88 +27,6 @@ from simfront.workload.from_job import job_program
 
 REPORT_PATTERNS = ("*EndToEnd.csv", "results/**/*EndToEnd.csv")
 _ALWAYS_EMPTY = re.compile(r"detailed_[0-9]+\.csv$")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class CheckReport:
-    """`ok` means no error and, if the check was strict, no warning. `diagnostics` are gravest first."""
-
-    ok: bool
-    diagnostics: tuple[Diagnostic, ...]
-
-    @classmethod
-    def of(cls, diagnostics: Iterable[Diagnostic], *, strict: bool = False) -> "CheckReport":
-        found = gravest_first(diagnostics)
-        return cls(
-            ok=not found or found[0].severity == "note" or (found[0].severity == "warning" and not strict),
-            diagnostics=found,
-        )
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return what `simfront check --json` prints."""
-        return {"schema": 1, "ok": self.ok, "diagnostics": [found.to_dict() for found in self.diagnostics]}
-
-    def __str__(self) -> str:
-        severities = [found.severity for found in self.diagnostics]
-        counts = [plural(severities.count(severity), severity) for severity in dict.fromkeys(severities)]
-        verdict = f"{'ok' if self.ok else 'failed'}: {', '.join(counts) or 'nothing found'}"
-        return "\n\n".join([*map(str, self.diagnostics), verdict])
-
-    def _repr_html_(self) -> str:
-        from simfront.report.notebook import check_html
-
-        return check_html(self.to_dict())
-
-
-def check(
-    files: PathLike | Iterable[PathLike],
-    cluster: Cluster | PathLike | None = None,
-    *,
-    conf: PathLike | None = None,
-    target: str | None = None,
-    simai_version: str | None = None,
-    nvls: bool | None = None,
-    strict: bool = False,
-) -> CheckReport:
-    """Find what would make a simulator stall, crash, misread or mislead, and whether a run of SimAI left a result.
-
-    Parameters
-    ----------
-    files
-        Workloads, job files, topologies, cluster files, a SimAI.conf, EndToEnd.csv reports, or folders with reports.
-    cluster, conf
-        What the workloads run on. By default, the only topology and the only conf among `files`.
-    target
-        "simai" (its ns-3 back end), "simai-analytical" or "simfront". By default "simai", or the back end that wrote
-        a report among `files`.
-    simai_version
-        "1.6", "1.7", or the date of an older build.
-    nvls
-        In place of AS_NVLS_ENABLE.
-    strict
-        Whether warnings fail the check too.
-
-    Returns
-    -------
-    CheckReport
-        Faults in the files are in the report. Only a wrong argument raises SimfrontError.
-
-    Examples
-    --------
-    >>> check("gpt7b.txt", "hpn32").ok
-    True
-    """
-    aim = make_target(target or NS3, simai_version, nvls, dict(os.environ))
-    inspection = Inspection(aim)
-    names = list(files) if isinstance(files, Iterable) and not isinstance(files, str | os.PathLike) else [files]
-    if not names and cluster is None and conf is None:
-        raise refuse("missing-value", "there is nothing to check", "name a workload, a topology or a report")
-    for name in names:
-        inspection.add(name)
-    if target is None and any(output.file and output.file.analytical for output in inspection.outputs):
-        inspection.target = replace(aim, back_end=ANALYTICAL)
-    inspection.said += inspection.target.idle_flags(nvls_given=nvls is not None)
-    return CheckReport.of(inspection.run(cluster, conf), strict=strict)
 
 
 class Inspection:

@@ -1,0 +1,39 @@
+"""What `check` returns."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from simfront.diagnostics import Diagnostic, gravest_first
+from simfront.phrases import plural
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CheckReport:
+    """`ok` means no error and, if the check was strict, no warning. `diagnostics` are gravest first."""
+
+    ok: bool
+    diagnostics: tuple[Diagnostic, ...]
+
+    @classmethod
+    def of(cls, diagnostics: Iterable[Diagnostic], *, strict: bool = False) -> "CheckReport":
+        found = gravest_first(diagnostics)
+        return cls(
+            ok=not found or found[0].severity == "note" or (found[0].severity == "warning" and not strict),
+            diagnostics=found,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `simfront check --json` prints."""
+        return {"schema": 1, "ok": self.ok, "diagnostics": [found.to_dict() for found in self.diagnostics]}
+
+    def __str__(self) -> str:
+        severities = [found.severity for found in self.diagnostics]
+        counts = [plural(severities.count(severity), severity) for severity in dict.fromkeys(severities)]
+        verdict = f"{'ok' if self.ok else 'failed'}: {', '.join(counts) or 'nothing found'}"
+        return "\n\n".join([*map(str, self.diagnostics), verdict])
+
+    def _repr_html_(self) -> str:
+        from simfront.report.notebook import check_html
+
+        return check_html(self.to_dict())
