@@ -3,8 +3,7 @@
 python benchmarks/generating.py
 """
 
-import subprocess
-import sys
+from stopwatch import measure
 
 ROUNDS = 5
 PLANS = {
@@ -22,8 +21,8 @@ print(time.perf_counter() - start)
 
 
 def seconds(plan: str, gpus: int, batch: int) -> float:
-    command = [sys.executable, "-c", TIMED.format(plan=plan, gpus=gpus, batch=batch)]
-    return min(float(subprocess.check_output(command)) for _ in range(ROUNDS))
+    program = TIMED.format(plan=plan, gpus=gpus, batch=batch)
+    return min(float(measure("-c", program).output) for _ in range(ROUNDS))
 
 
 if __name__ == "__main__":

@@ -8,14 +8,13 @@ so that both see the same machine. It needs Linux, for peak memory. The exit sta
 """
 
 import argparse
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
+
+from stopwatch import floor, measure
 
 LLAMA = "run --model llama3-405b --tp 8 --pp 16 --vpp 4 --zero 1 --seq 8192"
 DEEPSEEK = "run --model deepseek-v3 --pp 16 --ep 64 --zero 1 --schedule dualpipe --global-batch 15360 --seq 4096"
@@ -28,23 +27,9 @@ class Cost(NamedTuple):
     floor_s: float
 
 
-def measure(*arguments: str, **environment: str) -> tuple[float, float]:
-    """Return the seconds and the peak megabytes of one Python process."""
-    start, quiet = time.perf_counter(), subprocess.DEVNULL
-    with subprocess.Popen(
-        [sys.executable, *arguments], stdout=quiet, stderr=quiet, env=os.environ | environment
-    ) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"failed: python {' '.join(arguments)}")
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
-
-
 def cost(words: list[str], rounds: int, **environment: str) -> Cost:
-    samples = [
-        (measure("-c", "import numba, pandas")[0], *measure("-m", "simfront", *words, **environment))
-        for _ in range(rounds)
-    ]
+    pairs = [(floor(), measure("-m", "simfront", *words, **environment)) for _ in range(rounds)]
+    samples = [(before.wall_s, run.wall_s, run.megabytes) for before, run in pairs]
     floor_s, run_s, megabytes = map(median, zip(*samples, strict=True))
     return Cost(run_s / floor_s, megabytes, floor_s)
 

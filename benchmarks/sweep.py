@@ -7,36 +7,26 @@ more than the clock on a busy machine. On one with more than two cores, start it
 """
 
 import json
-import os
-import subprocess
 import sys
-import time
 from statistics import median
+
+from stopwatch import floor, measure
 
 JOB = "--model llama3-70b --gpus 1024 --global-batch 1024 --seq 8192 -n hpn-dual1024"
 SEARCH = f"{JOB} --top 10"
 LONG = f"{JOB} --tp 4,8 --pp 4,8 --vpp 1,2,5 --zero 1,2 --recompute full --seed 0,1,2,3"
 
 
-def measure(*arguments: str) -> tuple[float, float, str]:
-    """Return the seconds, the CPU seconds and the output of one Python process."""
-    start, before = time.perf_counter(), sum(os.times()[2:4])
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"failed: python {' '.join(arguments)}\n{done.stderr}")
-    return time.perf_counter() - start, sum(os.times()[2:4]) - before, done.stdout
-
-
 def sweep(flags: str) -> tuple[float, float, dict]:
-    wall_s, cpu_s, output = measure("-m", "simfront", "sweep", *flags.split(), "--json")
+    wall_s, cpu_s, _, output = measure("-m", "simfront", "sweep", *flags.split(), "--json")
     return wall_s, cpu_s, json.loads(output)
 
 
 def search() -> None:
-    floors = [measure("-c", "import numba, pandas") for _ in range(3)]
+    floors = [floor() for _ in range(3)]
     wall_s, cpu_s, table = sweep(SEARCH)
-    floors += [measure("-c", "import numba, pandas") for _ in range(2)]
-    floor_s, floor_cpu_s = (median(floor[at] for floor in floors) for at in (0, 1))
+    floors += [floor() for _ in range(2)]
+    floor_s, floor_cpu_s = (median(spent[at] for spent in floors) for at in (0, 1))
     counts = table["counts"]
     legal, large = counts["points"] - counts["invalid"], counts["out_of_memory"]
     print(

@@ -93,6 +93,11 @@ def refuse(code: str, message: str, help: str, file: str | None = None, lines: I
     return SimfrontError([fault])
 
 
+def remark(code: str, message: str, help: str = "", file: str | None = None, scope: Scope = "input") -> Diagnostic:
+    """Return a single note."""
+    return Diagnostic(code=code, severity="note", message=message, help=help, scope=scope, file=file)
+
+
 class Findings:
     """Collects the diagnostics of one file, and makes one of those that are alike, with all their lines.
 
@@ -166,6 +171,9 @@ class Findings:
 
     def __len__(self) -> int:
         return len(self._found)
+
+    def has(self, *codes: str) -> bool:
+        return any(first.code in codes for first, _ in self._found.values())
 
     @property
     def failed(self) -> bool:

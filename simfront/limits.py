@@ -10,5 +10,6 @@ PASSES = 20_000_000  # forward and backward passes of a generated job, over all 
 HOPS = 2**25  # GPU pairs that one collective connects, over all its groups in a stage
 FLOW_LINKS = 30_000_000  # links crossed by the step-by-step flows of one collective, over all its groups in a stage
 NUMBER = 2**63  # any size in bytes or time in nanoseconds
+SEED = 2**32 - 1
 CHAKRA_FILES = 2**15
 CHAKRA_NODES = 50_000_000  # over all ranks: some 4 GB

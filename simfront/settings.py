@@ -4,7 +4,6 @@ import os
 from dataclasses import replace
 from numbers import Integral, Real
 
-from simfront import limits
 from simfront.collectives.nccl.profile import NcclProfile
 from simfront.collectives.profiles import PROFILES
 from simfront.collectives.simai import SimaiProfile
@@ -13,29 +12,29 @@ from simfront.diagnostics import Diagnostic, Findings, refuse
 from simfront.formats.simai_conf import read_conf
 from simfront.formats.text import Text
 from simfront.formats.words import number
-from simfront.inputs.paths import as_path
+from simfront.inputs.paths import PathLike, as_path
 from simfront.phrases import quote, suggest
 from simfront.units import LONGEST_S, format_time
 
 
-def check_numbers(
-    findings: Findings, seed: object, vpp: object, small_bytes: object, small_latency_s: object, send_latency_s: object
-) -> None:
-    for name, value, kind, low, high in (
-        ("seed", seed, Integral, 0, 2**32 - 1),
-        ("vpp", 1 if vpp is None else vpp, Integral, 1, limits.ROWS),
-        ("small_bytes", small_bytes, Integral, 0, limits.NUMBER),
-        ("small_latency_s", 0 if small_latency_s is None else small_latency_s, Real, 0, LONGEST_S),
-        ("send_latency_s", 0 if send_latency_s is None else send_latency_s, Real, 0, LONGEST_S),
-    ):
-        if not (isinstance(value, Real) and isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
-            what = "a whole number" if kind is Integral else "a number of seconds"
-            findings.error("bad-value", f"{name} is {value!r}", f"give {what} from {low} to {high:,}")
+def is_within(findings: Findings, name: str, value: object, low: int, high: int, *, seconds: bool = False) -> bool:
+    """Report an argument that is not a whole number, or a number of seconds, in its range."""
+    if isinstance(value, Real if seconds else Integral) and low <= value <= high:  # type: ignore[operator]
+        return True
+    what = "a number of seconds" if seconds else "a whole number"
+    findings.error("bad-value", f"{name} is {value!r}", f"give {what} from {low} to {high:,}")
+    return False
+
+
+def note_idle_seed(seed: int, findings: Findings) -> None:
+    """Call this once the planners have reported, and unless something else was drawn with the seed."""
+    if seed and not findings.has("hashed-paths", "balanced-paths"):
+        findings.note("no-effect", "--seed has no effect, since no path was chosen by a hash")
 
 
 def choose_profile(
     name: str | None,
-    conf: str | os.PathLike[str] | None,
+    conf: PathLike | None,
     send_latency_s: float | None,
     nvls: bool | None,
     pxn: bool | None,

@@ -230,3 +230,12 @@ def test_a_group_placed_across_hosts_runs_at_the_network_s_rate(run):
 )
 def test_bad_placements(placement, words):
     assert words in found(errors(sf.run, ["gpt7b.txt"] * 2, "hpn64", placement=placement), "bad-placement").help
+
+
+@pytest.mark.parametrize(
+    ("cluster", "placement", "idle"), [("hpn16", None, True), ("hpn16", "scattered", False), ("dcn256", None, False)]
+)
+def test_a_seed_that_draws_nothing_gets_a_note(run, cluster, placement, idle):
+    job = sf.Job(layers=1, hidden=1024, heads=8)
+    said = [note.message for note in run(job, cluster, "nccl", seed=1, placement=placement).diagnostics]
+    assert any(message.startswith("--seed has no effect") for message in said) == idle

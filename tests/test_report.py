@@ -32,7 +32,8 @@ EXPERTS = sf.Job(model="mixtral-8x7b", **SMALL | {"global_batch": 32}, ep=4, pp=
 
 
 def events(result):
-    return json.loads("".join(result._files()["trace.json"]))
+    result.write("traced")
+    return json.loads(Path("traced/trace.json").read_text())
 
 
 def threads(result):
@@ -63,7 +64,7 @@ def test_calls_left_out_of_the_record_are_put_where_the_engine_runs_them(run, mo
     quick = run(job, "hpn16")
     monkeypatch.setattr("simfront.engine.prepare._mark_private", lambda *_: None)  # Now every call is recorded.
     full = run(job, "hpn16")
-    assert len(quick._outcome.record.calls) < len(full._outcome.record.calls)
+    assert len(quick._run.record.calls) < len(full._run.record.calls)
     expected = threads(full)
     for key, slices in threads(quick).items():
         assert [event["name"] for event in slices] == [event["name"] for event in expected[key]]
@@ -143,7 +144,7 @@ def test_the_traffic_matrix_of_a_ring_and_an_all_to_all(run):
     group = 1.5 * 4000 * np.roll(np.eye(4), 1, axis=1) + 2000 * (1 - np.eye(4))
     expected = np.kron(np.eye(2), group)
     assert result.figure("traffic").data[0].customdata == pytest.approx(expected)
-    inputs = result._program, result._outcome.record
+    inputs = result._run.program, result._run.record
     assert matrix.traffic(*inputs, 2, 8) == pytest.approx(expected.reshape(4, 2, 4, 2).sum(axis=(1, 3)))
     assert matrix.traffic(*inputs, 1, 3) == pytest.approx(expected[:3, :3])
 
@@ -162,6 +163,20 @@ def test_figures_for_notebooks(run):
     assert sum(part.y for part in parts) * 2**30 == pytest.approx(result.memory.total_bytes.to_numpy())
     assert capacity.y == (80, 80)
     assert errors(result.figure, "trafic")[0].help == "did you mean traffic?"
+
+
+def test_memory_is_held_against_the_job_s_own_accelerator(run):
+    capacity = run(sf.Job(**SMALL, gpu="A30"), "hpn16").figure("memory").data[-1]
+    assert (capacity.name, capacity.y) == ("A30's memory", (24, 24))
+
+
+@pytest.mark.parametrize("command", ["run -w gpt7b.txt", "explain -w gpt7b.txt", "collective allreduce --ranks 8"])
+def test_every_command_calls_the_fast_links_by_their_maker_s_name(cli, command):
+    assert "(HCCS)" in cli(*command.split(), "-n", "ascend32").out
+
+
+def test_a_folder_that_is_no_name_is_refused(run):
+    assert errors(run(PIPELINE, "hpn16").write, None)[0].message == "the folder is None"
 
 
 def test_a_run_in_which_nothing_happens(run):
@@ -183,7 +198,8 @@ def test_a_page_with_too_many_calls_and_names_stays_small(run):
     rows = (
         row(f"{'<' * 80}{at % 2500}", (1000 + at % 7, "ALLREDUCE", 2**20)) for at in range(timeline.MOST_MARKS + 999)
     )
-    page = "".join(run(workload(*rows, gpus=256, tp=8), "hpn256")._files()["report.html"])
+    run(workload(*rows, gpus=256, tp=8), "hpn256").write("many")
+    page = Path("many/report.html").read_text()
     assert "drawn as one" in page
     assert "of 2,500 rows" in page
     assert len(page.encode()) < 8e6 - 1e6  # The rest is for a pipeline's bars, and the table of diagnostics.
@@ -224,7 +240,7 @@ def test_a_fabric_with_no_two_parts_alike(save):
 def test_the_fabric_shows_the_busiest_host_and_its_load(run):
     text = workload(row("a", (1_000_000, "ALLREDUCE", int(NVLINK / 1000))), gpus=2, tp=2)
     result = run(text, f"hpn32:{NO_LATENCY}", placement="gpus:18,19")
-    _, host = sketches(result._graph, result._utilization)
+    _, host = sketches(result._run.cluster.graph, result._run.utilization)
     assert host.title == "Host 2"
     assert {bundle.name: bundle.load for bundle in host.bundles if bundle.load} == pytest.approx(
         {"NVSwitch 34 to GPU 18": 0.5, "NVSwitch 34 to GPU 19": 0.5}

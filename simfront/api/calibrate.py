@@ -16,7 +16,7 @@ from simfront.collectives.nccl.profile import NcclProfile
 from simfront.diagnostics import Diagnostic, Findings, SimfrontError, gravest_first, refuse
 from simfront.engine.alone import lone_request, time_alone
 from simfront.formats.nccl_tests import Sweep
-from simfront.inputs.clusters import load_cluster
+from simfront.inputs.clusters import as_cluster
 from simfront.inputs.paths import PathLike
 from simfront.jit import announce_compilation
 from simfront.progress import Progress
@@ -64,7 +64,7 @@ def calibrate(
         remedy = "give the output of nccl-tests, saved in a file, or --step-time JOB TIME"
         raise refuse("missing-value", "there is no log and no step time", remedy)
     sweeps = read_logs(files, said)
-    fabric = cluster if isinstance(cluster, Cluster) else load_cluster(cluster)
+    fabric = as_cluster(cluster)
     runs = []
     for sweep in sweeps:
         findings = Findings(sweep.file)

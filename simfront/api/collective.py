@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -18,13 +17,13 @@ from simfront.cluster.routing import NoPathError
 from simfront.collectives.nccl.profile import NcclProfile
 from simfront.diagnostics import Diagnostic, Findings, gravest_first, refuse
 from simfront.engine.alone import lone_request, time_alone
-from simfront.inputs.clusters import load_cluster
+from simfront.inputs.clusters import as_cluster
 from simfront.inputs.paths import PathLike
 from simfront.jit import announce_compilation
 from simfront.phrases import plural, quote, spans, suggest
 from simfront.progress import Progress
 from simfront.report.timings import Timings
-from simfront.settings import choose_profile
+from simfront.settings import choose_profile, is_within, note_idle_seed
 from simfront.workload.rows import Op
 
 _SIZES = [4**power for power in range(5, 18)]
@@ -82,11 +81,11 @@ def collective(
     said: list[Diagnostic] = []
     named = named_op(op)
     chosen = choose_profile(profile, None, None, None, None, said, algorithm=algorithm)
-    fabric = cluster if isinstance(cluster, Cluster) else load_cluster(cluster)
+    fabric = as_cluster(cluster)
     wanted = _numbers("size", _SIZES if sizes is None else sizes, 0, limits.NUMBER, findings)
-    _numbers("seed", [seed], 0, 2**32 - 1, findings)
+    is_within(findings, "seed", seed, 0, limits.SEED)
     group = _group(fabric, ranks, stride, members, findings)
-    _numbers("gpus_per_thread", [gpus_per_thread], 1, fabric.gpus_per_host, findings)
+    is_within(findings, "gpus_per_thread", gpus_per_thread, 1, fabric.gpus_per_host)
     health = _health(fabric, faults, findings)
     findings.stop_on_errors()
     if isinstance(chosen, NcclProfile):
@@ -115,6 +114,7 @@ def collective(
     finally:
         reporter.close()
     planner.report()
+    note_idle_seed(seed, findings)
     return Timings(
         op=named,
         members=group,
@@ -151,14 +151,10 @@ def _health(cluster: Cluster, texts: str | Iterable[str], findings: Findings) ->
 
 def _numbers(what: str, given: object, low: int, high: int, findings: Findings) -> list[int]:
     values: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    remedy = f"give a whole number from {low} to {high:,}"
     if not values:
-        findings.error("missing-value", f"there is no {what}", remedy)
-    for value in values:
-        if not (isinstance(value, Integral) and low <= int(value) <= high):
-            findings.error("bad-value", f"{what} is {value!r}", remedy)
-            return []
-    return [int(value) for value in values]
+        findings.error("missing-value", f"there is no {what}", f"give a whole number from {low} to {high:,}")
+    sound = all(is_within(findings, what, value, low, high) for value in values)
+    return [int(value) for value in values] if sound else []
 
 
 def _group(cluster: Cluster, ranks: object, stride: object, members: object, findings: Findings) -> Ints:

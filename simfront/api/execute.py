@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from simfront import limits
 from simfront.api.explain import explain
 from simfront.api.programs import Built, build, load_source
 from simfront.api.request import Request
@@ -21,14 +22,15 @@ from simfront.engine.outcome import Outcome
 from simfront.engine.simulate import Rules, simulate
 from simfront.engine.sites import Shortcuts
 from simfront.engine.tenants import drifts_apart, settle_in
-from simfront.inputs.clusters import load_cluster
+from simfront.inputs.clusters import as_cluster, load_cluster
 from simfront.inputs.paths import PathLike
 from simfront.jit import announce_compilation
 from simfront.phrases import plural
 from simfront.progress import Progress
 from simfront.report.result import Baselines, Result
-from simfront.settings import check_numbers, choose_profile
-from simfront.units import format_time
+from simfront.report.simulated import Simulated
+from simfront.settings import choose_profile, is_within, note_idle_seed
+from simfront.units import LONGEST_S, format_time
 from simfront.workload.job import Job
 from simfront.workload.trace import Trace
 
@@ -47,10 +49,7 @@ def execute(request: Request) -> list[Result]:
             return None
 
     findings = Findings()
-    check_numbers(
-        findings, request.seed, request.vpp, request.small_bytes, request.small_latency_s, request.send_latency_s
-    )
-    findings.stop_on_errors()
+    _check_numbers(request, findings)
     settings = request.profile, request.conf, request.send_latency_s, request.nvls, request.pxn
     profile = attempt(lambda: choose_profile(*settings, said, algorithm=request.algorithm))
     sources = [attempt(partial(load_source, each)) for each in request.workloads]
@@ -81,9 +80,9 @@ def execute(request: Request) -> list[Result]:
             timed = _time_all(placed, cluster, faults, rules, findings, baselines=request.baselines)
     finally:
         rules.progress.close()
-    # The profile knows only of the hash, and a scattered placement takes the seed too.
-    drawn = any(each.text == "scattered" for each in placements)
-    said += (found for found in findings.diagnostics() if not (drawn and found.message.startswith("--seed has no")))
+    if all(each.text != "scattered" for each in placements):
+        note_idle_seed(request.seed, findings)
+    said += findings.diagnostics()
     again = replace(
         request,
         workloads=tuple(filter(None, sources)),
@@ -96,17 +95,25 @@ def execute(request: Request) -> list[Result]:
         Result(
             workload=job.title,
             profile=profile.name,
-            program=job.program,
-            cluster=cluster,
-            outcome=outcome,
+            run=Simulated(program=job.program, cluster=cluster, outcome=outcome, as_simai=job.as_simai),
             baselines=baselines,
             shortcuts=rules.shortcuts,
-            as_simai=job.as_simai,
             diagnostics=(*job.program.diagnostics, *said),
             explain=partial(explain, execute, Subject(again, index, cluster, job.plan)),
         )
         for index, (job, (outcome, baselines)) in enumerate(zip(jobs, timed, strict=True))
     ]
+
+
+def _check_numbers(request: Request, findings: Findings) -> None:
+    is_within(findings, "seed", request.seed, 0, limits.SEED)
+    if request.vpp is not None:
+        is_within(findings, "vpp", request.vpp, 1, limits.ROWS)
+    is_within(findings, "small_bytes", request.small_bytes, 0, limits.NUMBER)
+    for name in ("small_latency_s", "send_latency_s"):
+        if (time_s := getattr(request, name)) is not None:
+            is_within(findings, name, time_s, 0, LONGEST_S, seconds=True)
+    findings.stop_on_errors()
 
 
 def _room(source: Job | Trace, placement: Placement, cluster: Cluster, *, shared: bool) -> int | None:
@@ -134,7 +141,7 @@ def _rules(request: Request, profile: Profile) -> Rules:
 
 def _cluster(cluster: Cluster | PathLike | None, sources: Sequence[Job | Trace | None], findings: Findings) -> Cluster:
     if cluster is not None:
-        return cluster if isinstance(cluster, Cluster) else load_cluster(cluster)
+        return as_cluster(cluster)
     if not (len(sources) == 1 and isinstance(sources[0], Job) and (own := sources[0].cluster)):
         raise refuse("missing-value", "the cluster is not given", 'name one, such as "hpn32"')
     findings.note("job-defaults", f"no cluster is named, so the job's own was used: {own}")

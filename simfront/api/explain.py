@@ -26,7 +26,7 @@ def explain(execute: Callable[[Request], list[Result]], subject: Subject, result
 
     def fits(other: Result) -> bool:
         """A job that is too large already may stay so, but not grow."""
-        room = max(subject.plan.memory_bytes, result.peak_memory_bytes or 0) if subject.plan else 0
+        room = max(gpu.memory_bytes, result.peak_memory_bytes or 0) if (gpu := result._run.program.gpu) else 0
         return (other.peak_memory_bytes or 0) <= room
 
     def first_that_works(trials: list[Trial]) -> tuple[Trial, Result] | None:
@@ -61,8 +61,7 @@ def explain(execute: Callable[[Request], list[Result]], subject: Subject, result
     finally:
         progress.close()
 
-    record = result._outcome.record
-    assert record is not None
+    record = result._run.record
     lane = max(record.lanes, key=lambda lane: sum(lane.breakdown_s[cause] for cause in ("compute", "tp", "cp", "ep")))
     return Explanation(
         iteration_time_s=sum(lane.breakdown_s.values()),

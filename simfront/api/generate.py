@@ -12,7 +12,7 @@ from simfront.formats.chakra import chakra_files
 from simfront.formats.job_toml import write_job
 from simfront.formats.simai_workload import write_workload
 from simfront.inputs.clusters import load_cluster
-from simfront.inputs.jobs import load_job, set_up
+from simfront.inputs.jobs import as_job, set_up
 from simfront.inputs.paths import PathLike, as_path
 from simfront.phrases import quote
 from simfront.report import layers
@@ -85,7 +85,7 @@ def generate_files(
     if (keep_small or force) and (path is None or path.suffix.lower() != ".txt"):
         findings.note("no-effect", "--keep-small and --force have no effect without -o FILE.txt")
 
-    job = job if isinstance(job, Job) else load_job(job)
+    job = as_job(job)
     if cluster is not None:
         job = replace(job, cluster=cluster.name if isinstance(cluster, Cluster) else str(cluster))
     fabric = cluster if isinstance(cluster, Cluster) else load_cluster(job.cluster) if job.cluster else None

@@ -1,6 +1,5 @@
 """Finds what each run in an nccl-tests log was: its GPUs on the cluster, its collective and its algorithm."""
 
-import os
 import re
 from collections import Counter
 
@@ -9,10 +8,9 @@ import numpy as np
 from simfront.arrays import Ints
 from simfront.cluster.model import Cluster
 from simfront.collectives.nccl.profile import NcclProfile
-from simfront.diagnostics import Diagnostic, Findings, SimfrontError, refuse
+from simfront.diagnostics import Diagnostic, Findings, SimfrontError
 from simfront.formats.nccl_tests import Sweep, read_log
-from simfront.formats.text import Text
-from simfront.inputs.paths import PathLike, as_path, nearby
+from simfront.inputs.paths import PathLike, open_text
 from simfront.phrases import plural, quote
 from simfront.workload.rows import Op
 
@@ -23,10 +21,7 @@ def read_logs(logs: list[PathLike], said: list[Diagnostic]) -> list[Sweep]:
     sweeps = []
     for log in logs:
         try:
-            path = as_path(log, "log")
-            if not os.path.lexists(path):
-                raise refuse("not-found", "there is no such log", nearby(path, []) or "check the path", str(path))
-            found, diagnostics = read_log(Text(path))
+            found, diagnostics = read_log(open_text(log, "log"))
             sweeps += found
         except SimfrontError as error:
             diagnostics = error.diagnostics

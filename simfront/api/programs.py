@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from simfront.cluster.model import Cluster
-from simfront.diagnostics import Findings, SimfrontError
+from simfront.diagnostics import Findings, SimfrontError, remark
 from simfront.inputs.jobs import load_job, names_a_job, set_up
 from simfront.inputs.paths import PathLike
 from simfront.inputs.workloads import load_workload
@@ -19,16 +19,11 @@ from simfront.workload.trace import Header, Trace
 _LONGEST_PLACEHOLDER_S = 2.5e-9  # 1 ns in the file, and the 1 ns that the simai profile adds
 
 
-class Plan(NamedTuple):
-    job: Job  # with its defaults filled in
-    memory_bytes: int  # of its accelerator
-
-
 class Built(NamedTuple):
     title: str
     program: Program
     as_simai: Header | None  # under SimAI's reading: the header of the trace that it came from
-    plan: Plan | None = None
+    plan: Job | None = None  # with its defaults filled in
 
 
 def load_source(workload: Job | Trace | PathLike) -> Job | Trace:
@@ -43,23 +38,22 @@ def build(
     """`room` is the GPUs that the workload was given, if not the whole cluster. `literal` asks for SimAI's reading."""
     if isinstance(source, Trace):
         program = _trace_program(source, room or cluster.gpus, vpp, small_bytes, literal=literal)
-        findings = Findings()
         if program.table.compute_s.max() > _LONGEST_PLACEHOLDER_S:
-            findings.note(
+            note = remark(
                 "compute-from-file", "compute times are the file's own, whichever accelerator the cluster has"
             )
-        program = replace(program, diagnostics=program.diagnostics + findings.diagnostics())
+            program = replace(program, diagnostics=(*program.diagnostics, note))
         return Built(source.file or "", program, source.header if literal else None)
 
     title = (source._origin.file if source._origin else source.model) or "custom GPT"
     values = {"vpp": vpp, "gpus": None if source.gpus else room}
     setup = set_up(overridden(source, {name: value for name, value in values.items() if value}), cluster)
-    own, plan = job_program(setup), Plan(setup.job, setup.recipe.gpu.memory_bytes)
+    own, plan = job_program(setup), setup.job
     if not literal:
         return Built(title, own, None, plan)
     trace = job_trace(setup)
     exported = _trace_program(trace, room or cluster.gpus, None, small_bytes, literal=True)
-    exported = replace(exported, memory=own.memory, diagnostics=own.diagnostics + exported.diagnostics)
+    exported = replace(exported, gpu=own.gpu, memory=own.memory, diagnostics=own.diagnostics + exported.diagnostics)
     if exported.layout.world_size == own.layout.world_size:  # Otherwise SimAI has run another job.
         exported = replace(exported, tokens=own.tokens, time_at_peak_s=own.time_at_peak_s)
     return Built(title, exported, trace.header, plan)

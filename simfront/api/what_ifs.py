@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simfront.api.programs import Plan
 from simfront.api.request import Request
 from simfront.cluster.graph import AGGREGATION, CORE, TOR
 from simfront.cluster.model import Cluster
@@ -28,7 +27,7 @@ class Subject(NamedTuple):
     request: Request
     job: int
     cluster: Cluster
-    plan: Plan | None
+    plan: Job | None  # with its defaults filled in
 
 
 class Trial(NamedTuple):
@@ -70,8 +69,8 @@ def _placed_better(subject: Subject, result: Result) -> Iterator[WhatIf]:
         packed = replace(sized, placement=["packed" if at == job else text for at, text in enumerate(placements)])
         trial = Trial("place the ranks on neighbouring hosts", "--placement packed", packed)
         yield WhatIf([trial], "placement", f"its placement ({placements[job]})")
-    if len(placements) > 1 and result._outcome.record is not None:
-        own = f"gpus:{','.join(map(str, result._outcome.record.gpus.tolist()))}"
+    if len(placements) > 1:
+        own = f"gpus:{','.join(map(str, result._run.record.gpus.tolist()))}"
         alone = replace(request, workloads=request.workloads[job : job + 1], placement=[own])
         trial = Trial("have the fabric to itself", "leave out the other jobs", alone)
         yield WhatIf([trial], "other_jobs", "the other jobs on the fabric")
@@ -80,7 +79,7 @@ def _placed_better(subject: Subject, result: Result) -> Iterator[WhatIf]:
 def _on_a_better_fabric(subject: Subject, result: Result) -> Iterator[WhatIf]:
     cluster, graph = subject.cluster, subject.cluster.graph
     tier, rate = graph.link_tier[::2], graph.rate_bytes_per_s
-    used = set(graph.link_tier[result._outcome.link_bytes > 0].tolist())
+    used = set(graph.link_tier[result._run.outcome.link_bytes > 0].tolist())
     for switches, above, key, name in (
         (TOR, AGGREGATION, "oversubscription", "ToR"),
         (AGGREGATION, CORE, "core_oversubscription", "aggregation"),
@@ -138,7 +137,7 @@ def _rewired(
 
 
 def _planned_better(subject: Subject, result: Result) -> Iterator[WhatIf]:
-    layout, schedule = result._program.layout, result._program.schedule
+    layout, schedule = result._run.program.layout, result._run.program.schedule
     matters = {
         cause for cause, time_s in result.breakdown_s.items() if time_s > _WORTH_TRYING * result.iteration_time_s
     }
@@ -151,7 +150,7 @@ def _planned_better(subject: Subject, result: Result) -> Iterator[WhatIf]:
             yield WhatIf([Trial("interleave twice as many chunks", f"--vpp {request.vpp}", request)], *bubble)
         return
 
-    job = subject.plan.job
+    job = subject.plan
 
     def changed(change: str, *options: dict[str, Any]) -> list[Trial]:
         return [_with(subject, values)._replace(change=change) for values in options]
@@ -190,7 +189,7 @@ def _with(subject: Subject, values: dict[str, Any]) -> Trial:
     workloads, request = list(subject.request.workloads), subject.request
     if isinstance(job := workloads[subject.job], Job) and subject.plan:
         if job.global_batch is None and values.keys() & {"tp", "pp", "micro_batch"}:
-            values = values | {"global_batch": subject.plan.job.global_batch}
+            values = values | {"global_batch": subject.plan.global_batch}
         workloads[subject.job] = overridden(job, values)
     vpp = None if "vpp" in values else request.vpp
     return Trial("", as_flags(values), replace(request, workloads=tuple(workloads), vpp=vpp))

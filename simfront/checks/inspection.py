@@ -14,7 +14,7 @@ from simfront.checks.target import NS3, Target
 from simfront.checks.topology import check_cluster, gpu_as_spelt
 from simfront.checks.workload import check_send_latency, check_workload_file
 from simfront.cluster.model import Cluster
-from simfront.diagnostics import Diagnostic, Findings, SimfrontError, refuse
+from simfront.diagnostics import Diagnostic, SimfrontError, refuse, remark
 from simfront.formats.job_toml import read_job
 from simfront.formats.simai_topology import read_topology
 from simfront.formats.simai_workload import parse_workload
@@ -46,7 +46,7 @@ class Inspection:
                 self._add_folder(path)
             elif _ALWAYS_EMPTY.search(path.name) and path.is_file():
                 message = "SimAI leaves this file empty even when it succeeds"
-                self._note("always-empty", message, "its result is in EndToEnd.csv", str(path))
+                self.said.append(remark("always-empty", message, "its result is in EndToEnd.csv", str(path)))
             else:
                 self._add_file(name, path, kind)
 
@@ -61,7 +61,9 @@ class Inspection:
     def check_workloads(self, cluster: Cluster | None) -> None:
         workloads = self.texts[Kind.WORKLOAD]
         if self.outputs and len(workloads) > 1:
-            self._note("not-paired", "the reports were not set beside a workload, since there are several", "give one")
+            self.said.append(
+                remark("not-paired", "the reports were not set beside a workload, since there are several", "give one")
+            )
         if workloads and self.target.back_end == NS3:
             self.said += check_send_latency(self.target)
         for text in workloads:
@@ -79,7 +81,9 @@ class Inspection:
                 self.said += diagnostics
         sources: list[Text | Cluster | PathLike] = [*self.texts[Kind.TOPOLOGY], *self.texts[Kind.CLUSTER_TOML]]
         if cluster is None and len(sources) > 1 and self.texts[Kind.WORKLOAD]:
-            self._note("not-paired", "the workloads were not checked on a cluster, since there are several", "pass -n")
+            self.said.append(
+                remark("not-paired", "the workloads were not checked on a cluster, since there are several", "pass -n")
+            )
         wanted = cluster is not None or len(sources) == 1
         loaded = None
         for fabric in sources + ([cluster] if cluster is not None else []):
@@ -152,11 +156,6 @@ class Inspection:
         if not reports:
             message = "the folder has no EndToEnd.csv: SimAI failed before it had read the workload, or ran elsewhere"
             raise refuse("no-report", message, "look at SimAI's own output, and check its inputs", str(folder))
-
-    def _note(self, code: str, message: str, remedy: str, file: str | None = None) -> None:
-        findings = Findings(file)
-        findings.note(code, message, remedy)
-        self.said += findings.diagnostics()
 
     @contextmanager
     def _collecting(self) -> Iterator[None]:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from simfront.diagnostics import Diagnostic, gravest_first
-from simfront.phrases import plural
+from simfront.report.words import (
+    verdict,
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,10 +30,7 @@ class CheckReport:
         return {"schema": 1, "ok": self.ok, "diagnostics": [found.to_dict() for found in self.diagnostics]}
 
     def __str__(self) -> str:
-        severities = [found.severity for found in self.diagnostics]
-        counts = [plural(severities.count(severity), severity) for severity in dict.fromkeys(severities)]
-        verdict = f"{'ok' if self.ok else 'failed'}: {', '.join(counts) or 'nothing found'}"
-        return "\n\n".join([*map(str, self.diagnostics), verdict])
+        return "\n\n".join([*map(str, self.diagnostics), verdict(self.to_dict())])
 
     def _repr_html_(self) -> str:
         from simfront.report.notebook import check_html

@@ -6,7 +6,7 @@ from simfront.checks.ns3 import Build
 from simfront.cluster.model import Cluster
 from simfront.collectives.simai import SimaiProfile
 from simfront.collectives.traffic import Plan, Request
-from simfront.diagnostics import Diagnostic, Findings
+from simfront.diagnostics import Diagnostic, Findings, remark
 from simfront.engine.prepare import stopwatch
 from simfront.jit import announce_compilation
 from simfront.progress import Progress
@@ -24,13 +24,11 @@ class Timer:
         self._planner = profile.planner(cluster, Findings(), seed=0, stepwise=False)
         self._stopwatch = partial(stopwatch, self._planner.capacity)
         self._plans: dict[tuple[Op, Group], Plan] = {}
-        findings = Findings()
         message = (
             f"times in the changes are the simai profile's on {cluster.name}, "
             f"with send latency {format_time(profile.send_latency_s)}"
         )
-        findings.note("repair-times", message, "-n and AS_SEND_LAT set these", scope="simai")
-        notes += findings.diagnostics()
+        notes.append(remark("repair-times", message, "-n and AS_SEND_LAT set these", scope="simai"))
 
     def latency_s(self, op: Op, group: Group) -> float:
         with announce_compilation(Progress().say):

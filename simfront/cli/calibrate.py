@@ -33,6 +33,7 @@ def _run(options: argparse.Namespace) -> None:
     from simfront.api.calibrate import calibrate
     from simfront.report.calibration import cluster_file_path
     from simfront.report.files import check_writable
+    from simfront.report.terminal.calibration import show_calibration
 
     if options.output:
         check_writable(cluster_file_path(options.output).parent, [options.output.name])
@@ -40,5 +41,5 @@ def _run(options: argparse.Namespace) -> None:
         options.files, options.cluster, step_times=options.step_time, op=options.op, algorithm=options.algorithm
     )
     written = [report.write(options.output)] if options.output else []
-    show(report.to_dict(), "calibration.show_calibration", as_json=options.json)
+    show(report.to_dict(), show_calibration, as_json=options.json)
     say_written(written)

@@ -32,6 +32,7 @@ def _run(options: argparse.Namespace) -> None:
     members = quantity("--members", options.members, parse_numbers)
 
     from simfront import collective
+    from simfront.report.terminal.timings import show_timings
 
     timings = collective(
         options.op,
@@ -46,4 +47,4 @@ def _run(options: argparse.Namespace) -> None:
         gpus_per_thread=options.gpus_per_thread,
         seed=options.seed,
     )
-    show(timings.to_dict(), "timings.show_timings", as_json=options.json)
+    show(timings.to_dict(), show_timings, timings._gpu, as_json=options.json)

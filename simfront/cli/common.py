@@ -6,7 +6,6 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
@@ -98,13 +97,12 @@ def print_json(document: dict[str, Any]) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))
 
 
-def show(document: dict[str, Any], view: str, *, as_json: bool) -> None:
-    """Print a document as JSON, or through `view`: a "module.function" of the terminal package, slow to import."""
+def show(document: dict[str, Any], view: Callable[..., None], *more: object, as_json: bool) -> None:
+    """Print a document as JSON, or through a view, which also gets `more`."""
     if as_json:
         print_json(document)
     else:
-        module, function = view.split(".")
-        getattr(import_module(f"simfront.report.terminal.{module}"), function)(document)
+        view(document, *more)
 
 
 def say_written(paths: list[Path]) -> None:

@@ -33,10 +33,11 @@ def add_to(commands: Commands) -> None:
 
 def _generate(options: argparse.Namespace) -> None:
     from simfront.api.generate import generate_files
+    from simfront.report.terminal.job import show_job
 
     job = job_of(options)
     report, written = generate_files(
         job, options.cluster, options.output, keep_small=options.keep_small, force=options.force
     )
-    show(report.to_dict() if options.json else report._summary(), "job.show_job", as_json=options.json)
+    show(report.to_dict() if options.json else report._summary(), show_job, as_json=options.json)
     say_written(written)

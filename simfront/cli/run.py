@@ -1,7 +1,10 @@
 """`simfront run`."""
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from simfront.cli.common import (
     Commands,
@@ -11,6 +14,10 @@ from simfront.cli.common import (
     show,
 )
 from simfront.cli.run_flags import add_run_flags, results_of
+
+if TYPE_CHECKING:
+    from simfront.report.simulated import Simulated
+    from simfront.report.words import Document
 
 _EXAMPLES = (
     "simfront run -w gpt7b.txt -n hpn32",
@@ -30,38 +37,23 @@ def add_to(commands: Commands) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    from simfront.formats.simai_report import FILE_NAME
-    from simfront.report.files import check_writable, write_files
-    from simfront.report.flows import FLOW_FILES
-    from simfront.report.result import FILE_NAMES
+    from simfront.report.terminal.result import show_jobs, show_result
+
+    def simulate(before: Callable[[int], None] | None = None) -> "list[tuple[Document, Simulated]]":
+        return [(result.to_dict(), result._run) for result in results_of(options, before)]
 
     as_simai = options.conf is not None and (options.profile or "simai").lower() == "simai"
-    folder = options.output or Path()
-    names = FILE_NAMES if options.output is not None else [FILE_NAME] * as_simai
+    if options.output or as_simai:
+        from simfront.report.outputs import check_outputs, write_outputs
 
-    def check_first(jobs: int) -> None:
-        if names:
-            check_writable(folder, [prefix + name for prefix in _prefixes(jobs) for name in names])
-        if options.flows and options.output:
-            check_writable(folder, FLOW_FILES)
-
-    results = results_of(options, check_first)
-    files = {
-        prefix + name: content
-        for prefix, result in zip(_prefixes(len(results)), results, strict=True)
-        for name, content in (result._files() if options.output else {FILE_NAME: result._end_to_end()}).items()
-        if names
-    }
-    if options.output:
-        files |= results[0]._flow_files()  # One list has all the jobs.
-    written = write_files(folder, files) if files else []
-    if len(results) > 1:
-        show({"jobs": [result.to_dict() for result in results]}, "result.show_jobs", as_json=options.json)
+        folder, only_simai = options.output or Path(), not options.output
+        jobs = simulate(partial(check_outputs, folder, flows=options.flows, only_simai=only_simai))
+        written = write_outputs(folder, jobs, only_simai=only_simai)
     else:
-        show(results[0].to_dict(), "result.show_result", as_json=options.json)
+        jobs, written = simulate(), []
+    first, run = jobs[0]
+    if jobs[1:]:
+        show({"jobs": [document for document, _ in jobs]}, show_jobs, run.cluster.gpu, as_json=options.json)
+    else:
+        show(first, show_result, run.cluster.gpu, as_json=options.json)
     say_written(written)
-
-
-def _prefixes(jobs: int) -> list[str]:
-    """Each of several jobs has its own files, with its number in front."""
-    return [f"job{number + 1}-" for number in range(jobs)] if jobs > 1 else [""]

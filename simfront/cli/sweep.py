@@ -104,11 +104,12 @@ def _sweep(options: argparse.Namespace) -> int:
     if "cluster" not in axes and not job.cluster:
         raise refuse("usage", "the cluster is not given", "pass -n/--cluster, such as -n hpn32")
 
+    from simfront.report.terminal.sweep import show_sweep
     from simfront.search.sweep import search, store_of
 
     settings = {name: getattr(options, name) for name in ("layouts", "top", "workers", "scheduler", "output")}
     ranking = search(job, axes, **settings)
-    show(ranking.to_dict() | {"top": options.top}, "sweep.show_sweep", as_json=options.json)
+    show(ranking.to_dict() | {"top": options.top}, show_sweep, as_json=options.json)
     say_written(list(dict.fromkeys([options.output, store_of(options.output)])) if options.output else [])
     if ranking.counts["unfinished"]:
         return _INTERRUPTED if any(found.code == "interrupted" for found in ranking.diagnostics) else 1

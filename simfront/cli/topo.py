@@ -58,24 +58,26 @@ def add_to(commands: Commands) -> None:
 def _list(options: argparse.Namespace) -> None:
     from simfront.cluster.spec import READERS
     from simfront.inputs.clusters import families, family
+    from simfront.report.terminal.cluster import show_families
 
     entries = []
     for name in families():
         _, description, settings, *_ = family(name)
         nic = settings.get("nic") or settings["nic_rate"] * settings["nics_per_host"] / settings["gpus_per_host"]
         entries.append({"name": name, "description": description, "gpu": settings["gpu"], "nic_bytes_per_s": nic})
-    show({"schema": 1, "families": entries, "keys": list(READERS)}, "cluster.show_families", as_json=options.json)
+    show({"schema": 1, "families": entries, "keys": list(READERS)}, show_families, as_json=options.json)
 
 
 def _show(options: argparse.Namespace) -> None:
     from simfront import load_cluster
+    from simfront.report.terminal.cluster import show_cluster
 
     if options.output and options.output.suffix.lower() not in (".html", ".htm", ".svg"):
         remedy = "end it in .html or .svg; `simfront topo export` writes SimAI's format"
         raise refuse("unknown-format", "cannot tell the picture's format from its name", remedy, str(options.output))
     cluster = load_cluster(options.cluster)
     written = _draw(cluster, options.output) if options.output else []
-    show(cluster.to_dict(), "cluster.show_cluster", as_json=options.json)
+    show(cluster.to_dict(), show_cluster, as_json=options.json)
     say_written(written)
 
 
@@ -113,6 +115,7 @@ def _import(options: argparse.Namespace) -> None:
     from simfront.formats.cluster_toml import write_cluster_file
     from simfront.inputs.matrices import import_matrix
     from simfront.report.files import write_files
+    from simfront.report.terminal.cluster import show_cluster
     from simfront.units import parse_rate
 
     if options.output.suffix.lower() != ".toml":
@@ -131,5 +134,5 @@ def _import(options: argparse.Namespace) -> None:
     # The other assumptions are made, and reported, each time the file is read.
     comments = [f"# {found.message}\n" for found in cluster.diagnostics if found.code in ("gpu-guessed", "one-switch")]
     written = write_files(options.output.parent, {options.output.name: [*comments, *write_cluster_file(cluster, {})]})
-    show(replace(cluster, name=str(options.output)).to_dict(), "cluster.show_cluster", as_json=options.json)
+    show(replace(cluster, name=str(options.output)).to_dict(), show_cluster, as_json=options.json)
     say_written(written)

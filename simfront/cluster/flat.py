@@ -23,7 +23,7 @@ def flattened(graph: Graph) -> Graph:
     joined = np.flatnonzero(np.isfinite(rate))
 
     switches, nvswitches = np.flatnonzero(graph.role == SWITCH), np.flatnonzero(graph.is_nvswitch)
-    count = -(-gpus // graph.gpus_per_host) if len(inside) else len(nvswitches)
+    count = graph.hosts if len(inside) else len(nvswitches)
     number = np.where(graph.role == GPU, np.arange(graph.nodes), -1)
     number[nvswitches] = -1 if len(inside) else gpus + np.arange(count)
     number[switches] = gpus + count + np.arange(len(switches))

@@ -37,6 +37,10 @@ class Graph:
     def nodes(self) -> int:
         return len(self.role)
 
+    @property
+    def hosts(self) -> int:
+        return -(-self.gpus // self.gpus_per_host)
+
     @cached_property
     def is_nvswitch(self) -> Bools:
         return np.asarray(self.role == NVSWITCH)

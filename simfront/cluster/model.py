@@ -52,7 +52,7 @@ class Cluster:
 
     @property
     def hosts(self) -> int:
-        return -(-self.gpus // self.gpus_per_host)
+        return self.graph.hosts
 
     @cached_property
     def ways(self) -> Ways:

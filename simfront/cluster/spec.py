@@ -9,7 +9,7 @@ from simfront import limits
 from simfront.cluster.matrix import Matrix
 from simfront.hardware import accelerator
 from simfront.phrases import suggest
-from simfront.units import parse_rate, parse_time
+from simfront.units import digits, parse_rate, parse_time
 
 _Value = TypeVar("_Value")
 
@@ -34,6 +34,14 @@ class Calibration:
     def of_links(self) -> list[str]:
         """Name the constants that are set, and that bear on collectives."""
         return [key for key in CALIBRATED if key != "compute_efficiency" and getattr(self, key) is not None]
+
+    def texts(self) -> dict[str, str]:
+        """Return the constants that are set, as a cluster file has them."""
+        return {
+            key: f"{digits(value, '1e6')}us" if READERS[key] is parse_time else repr(value)
+            for key in CALIBRATED
+            if (value := getattr(self, key)) is not None
+        }
 
     @classmethod
     def among(cls, settings: Mapping[str, Any]) -> "Calibration":

@@ -85,8 +85,6 @@ class _Planner:
         if self._router.forked:
             message = f"paths were hashed anew at each step, as in SimAI, with seed {self._seed}"
             findings.note("hashed-paths", message, "try another --seed to see how much the draw matters")
-        elif self._seed:
-            findings.note("no-effect", "--seed has no effect, since no network path was chosen by a hash")
         if "NVLS" in self._unused:
             message = "NVLS has no effect: SimAI uses it for TP all-reduces of 8 or more H100 or H800 in one host"
             findings.note("no-effect", message, scope="simai")

@@ -59,8 +59,6 @@ class Wiring:
         elif self.router.forked:
             message = f"each connection was hashed onto one of its shortest paths, with seed {self._seed}"
             findings.note("hashed-paths", message, "try another --seed to see how much the draw matters")
-        elif self._seed:
-            findings.note("no-effect", "--seed has no effect, since no path was chosen by a hash")
         if self._forwarded:
             message = "some GPUs have no path of their own, so a neighbour in the host forwarded their traffic"
             findings.note("forwarded", message)

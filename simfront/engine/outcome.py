@@ -10,10 +10,9 @@ from simfront.arrays import Floats
 from simfront.engine.flow_log import Logged
 from simfront.engine.record import MOST_SPANS, LaneRecord, Record
 from simfront.engine.sites import Site
-from simfront.engine.timeline import BUBBLE, COMPUTE, Lane, Timeline
+from simfront.engine.timeline import Lane, Timeline
+from simfront.workload.layout import BUBBLE, CAUSES, COMPUTE
 from simfront.workload.program import Collective
-
-CAUSES = (COMPUTE, "tp", "cp", "ep", "dp", "pp", BUBBLE)
 
 
 class Calls(NamedTuple):

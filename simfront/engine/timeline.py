@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Generator, Iterable
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import simpy
@@ -16,18 +15,13 @@ from simfront.engine.sites import Site, Sites
 from simfront.engine.streams import Call, Streams, Transfers
 from simfront.engine.tenants import Tenant
 from simfront.phrases import plural, quote
-from simfront.workload.program import NO_CALL, NO_WAIT, Block, Stream
+from simfront.workload.layout import BUBBLE, COMPUTE
+from simfront.workload.program import NO_CALL, NO_WAIT, Block, Stops, Stream
 from simfront.workload.rows import Op
 from simfront.workload.schedules.base import Pass, Turn
 
 Process = Generator[simpy.Event, object, None]
-COMPUTE, BUBBLE = "compute", "bubble"
-_CELLS_AT_ONCE = 2**16  # of a long block, to bound the memory of its steps
-
-
-class _Steps(NamedTuple):
-    calls: list[tuple[float, int, int, int]]  # the compute that leads up to a cell, its wait and its call, and the cell
-    last_s: float  # compute after the last call
+_CELLS_AT_ONCE = 2**16  # of a long block, to bound the memory of its stops
 
 
 class Lane:
@@ -76,7 +70,7 @@ class Lane:
     def _work(self, turn: Turn, blocks: tuple[Block, ...]) -> Process:
         sites, queues, may_skip = self._sites, self._queues, self._may_skip
         start_s = self._time_s()
-        for calls, last_s in self._timeline.steps(blocks):
+        for calls, last_s in self._timeline.stops(blocks):
             for compute_s, wait, number, cell in calls:
                 self._ahead_s += compute_s
                 if wait != NO_WAIT and queues[wait]:
@@ -170,7 +164,7 @@ class Timeline:
             Lane(self, number, stage, int(sizes[number]), tenant.paces.get(number))
             for number, stage in enumerate(stages)
         ]
-        self._steps: dict[tuple[int, ...], list[_Steps]] = {}
+        self._stops: dict[tuple[int, ...], list[Stops]] = {}
 
     def start(self) -> simpy.Event:
         """Return the event of the last lane's end."""
@@ -187,22 +181,14 @@ class Timeline:
         blocking_s = sum(site.count * site.exposed_s for site in self.sites.calls[0].values())
         return float(self.program.cell_runs(self.lanes[0].stage) @ self.program.table.compute_s) + blocking_s
 
-    def steps(self, blocks: tuple[Block, ...]) -> Iterable[_Steps]:
+    def stops(self, blocks: tuple[Block, ...]) -> Iterable[Stops]:
         key = tuple(map(id, blocks))
-        if key in self._steps:
-            return self._steps[key]
-        block = self.program.joined(blocks)
+        if key in self._stops:
+            return self._stops[key]
+        table, block = self.program.table, self.program.joined(blocks)
         if len(block) > _CELLS_AT_ONCE:
-            return (self._split(block[at : at + _CELLS_AT_ONCE]) for at in range(0, len(block), _CELLS_AT_ONCE))
-        return self._steps.setdefault(key, [self._split(block)])
-
-    def _split(self, cells: Block) -> _Steps:
-        table = self.program.table
-        call, wait = table.call[cells], np.full(len(cells), NO_WAIT) if table.wait is None else table.wait[cells]
-        stops = np.flatnonzero((call != NO_CALL) | (wait != NO_WAIT))
-        compute_s = np.add.reduceat(np.append(table.compute_s[cells], 0), np.append(0, stops + 1)).tolist()
-        columns = (column[stops].tolist() for column in (wait, call, cells))
-        return _Steps(list(zip(compute_s, *columns, strict=False)), compute_s[-1])
+            return (table.stops(block[at : at + _CELLS_AT_ONCE]) for at in range(0, len(block), _CELLS_AT_ONCE))
+        return self._stops.setdefault(key, [table.stops(block)])
 
     def stuck(self) -> Exception:
         """Name what never finishes."""

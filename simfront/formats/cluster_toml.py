@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -137,10 +136,7 @@ def write_cluster_file(cluster: Cluster, extra: Mapping[str, str], description: 
 def _own_settings(cluster: Cluster) -> dict[str, str]:
     texts = {"gpus": str(cluster.gpus), "gpus_per_host": str(cluster.gpus_per_host), "routing": cluster.routing}
     texts |= {"gpu": cluster.gpu or "", "p2p": cluster.graph.p2p if cluster.graph.has_pcie else ""}
-    for key, value in asdict(cluster.calibration).items():
-        if value is not None:
-            texts[key] = f"{digits(value, '1e6')}us" if READERS[key] is parse_time else repr(value)
-    return texts
+    return texts | cluster.calibration.texts()
 
 
 def _toml(text: str) -> str:

@@ -9,19 +9,19 @@ from math import isqrt
 from pathlib import Path
 from typing import Any
 
-from simfront.diagnostics import Diagnostic, Findings, SimfrontError
+from simfront.diagnostics import Diagnostic, Findings
 from simfront.formats.json_keys import KeyPath, read_object
 from simfront.formats.text import Text
 from simfront.formats.words import number, whole
 from simfront.phrases import close_to, quote
 from simfront.workload.job import SETTINGS
 from simfront.workload.models import STACK_KEYS, Shape, Stack, Tower
+from simfront.workload.values import LARGEST
 
 _LANGUAGE = ("thinker_config", "text_config", "llm_config", "language_config")
 _ATTENTION = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 _NEEDED = ("layers", "hidden", "heads")
 _MAY_BE_ZERO = ("full_layers", "shared_experts", "top_k", "expert_ffn", "value_dim", "head_dim")
-_LARGEST = 2**24
 _USUAL_SEQ, _LONG_SEQ = 4096, 8192
 _ABSENT = object()
 
@@ -29,12 +29,10 @@ _ABSENT = object()
 def read_config(text: Text) -> tuple[Shape, tuple[Diagnostic, ...]]:
     """Return the model's shape, and what was assumed or left out; or raise SimfrontError."""
     findings = Findings(text.name)
-    try:
+    with text.quoting():
         table, lines = read_object(text, findings)
         shape = _shape(_Section(table, (), lines, findings))
         findings.stop_on_errors()
-    except SimfrontError as error:
-        raise SimfrontError(text.with_excerpts(error.diagnostics)) from None
     return shape, text.with_excerpts(findings.diagnostics())
 
 
@@ -95,7 +93,7 @@ class _Section:
                 sizes |= {name: 0} if present else {}
                 continue
             low = 0 if name in _MAY_BE_ZERO else ranges.get(name, {}).get("low", 1)
-            high = ranges.get(name, {}).get("high", _LARGEST)
+            high = ranges.get(name, {}).get("high", LARGEST)
             word = str(value).strip() if isinstance(value, int | float | str) else ""
             size = number(word) if name == "ffn_ratio" else whole(word, low, high)
             if size is None or not low <= size <= high:
@@ -283,8 +281,8 @@ def _vision(section: _Section, top: _Section) -> Tower | None:
     if facts.get("window_pixels"):
         facts["window"] = (facts["window_pixels"] // patch) ** 2
     inputs = patch**2 * (facts.get("colours") or 3) * (facts.get("frames") or 1)
-    if max(merge**2, inputs, facts.get("window", 0)) > _LARGEST:
-        remedy = f"a patch, a window and a merged token may each hold up to {_LARGEST:,} values"
+    if max(merge**2, inputs, facts.get("window", 0)) > LARGEST:
+        remedy = f"a patch, a window and a merged token may each hold up to {LARGEST:,} values"
         section.findings.error(
             "bad-value", "the vision tower's patches are too large", remedy, section.line("patch_size")
         )

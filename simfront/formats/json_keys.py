@@ -1,7 +1,8 @@
-"""Reads a small JSON object, and finds the line of each of its keys."""
+"""Reads JSON, and finds the line of each key of a small object."""
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from simfront.diagnostics import Findings, refuse
@@ -15,23 +16,21 @@ _DEEPEST = 50
 _TOKEN = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*:)?|[][{}\n]')
 
 
-def read_object(text: Text, findings: Findings) -> tuple[dict[str, Any], dict[KeyPath, int]]:
-    """Return the object, with its keys in lower case, and their lines."""
-    pieces, size = [], 0
-    for at, line in text.lines():
-        if (size := size + len(line)) > _LONGEST:
-            message = f"the file has over {_LONGEST:,} characters, which is the limit"
-            raise refuse("too-large", message, "give the model's config.json", text.name, [at])
-        pieces.append(line)
-    source = "".join(pieces)
+def parse_json(source: str, file: str, remedy: str, table: Callable[[list[tuple[str, Any]]], Any] = dict) -> Any:
     try:
-        table = json.loads(source, object_pairs_hook=lambda pairs: {key.lower(): value for key, value in pairs})
+        return json.loads(source, object_pairs_hook=table)
     except (ValueError, RecursionError) as error:
         cause, at = getattr(error, "msg", "it nests too deeply, or a number is too long"), getattr(error, "lineno", 1)
-        remedy = "JSON has double quotes, no comments and no comma before }; check too that the file is whole"
-        if source.startswith("version https://git-lfs"):
-            remedy = "this is a Git LFS pointer; run `git lfs pull`"
-        raise refuse("bad-json", f"this is not valid JSON: {cause}", remedy, text.name, [at]) from None
+        raise refuse("bad-json", f"this is not valid JSON: {cause}", remedy, file, [at]) from None
+
+
+def read_object(text: Text, findings: Findings) -> tuple[dict[str, Any], dict[KeyPath, int]]:
+    """Return the object, with its keys in lower case, and their lines."""
+    source = "".join(line for _, line in text.lines_up_to(_LONGEST, "give the model's config.json"))
+    remedy = "JSON has double quotes, no comments and no comma before }; check too that the file is whole"
+    if source.startswith("version https://git-lfs"):
+        remedy = "this is a Git LFS pointer; run `git lfs pull`"
+    table = parse_json(source, text.name, remedy, lambda pairs: {key.lower(): value for key, value in pairs})
     if not isinstance(table, dict):
         raise refuse("bad-json", "the file holds no JSON object", "give the model's config.json", text.name, [1])
     return table, _lines(source, findings)

@@ -1,9 +1,9 @@
 """Reads back the result.json that `run` writes, as far as a comparison needs it."""
 
-import json
 from typing import Any
 
 from simfront.diagnostics import SimfrontError, refuse
+from simfront.formats.json_keys import parse_json
 from simfront.formats.text import Text
 from simfront.phrases import quote
 
@@ -16,12 +16,7 @@ _LARGEST = 1e30
 def read_result(text: Text) -> dict[str, Any]:
     """Return a document whose `iteration_time_s`, `breakdown_s` and `collectives` are sound."""
     source = "".join(line for _, line in text.lines())
-    try:
-        document = json.loads(source)
-    except (ValueError, RecursionError) as error:
-        cause, at = getattr(error, "msg", "it nests too deeply, or a number is too long"), getattr(error, "lineno", 1)
-        remedy = "check that the file is whole, and holds nothing but the JSON"
-        raise refuse("bad-json", f"this is not valid JSON: {cause}", remedy, text.name, [at]) from None
+    document = parse_json(source, text.name, "check that the file is whole, and holds nothing but the JSON")
 
     def fault(key: str, message: str, remedy: str = _WRITE_ONE, code: str = "not-a-result") -> SimfrontError:
         line = source.count("\n", 0, max(source.find(f'"{key}"'), 0)) + 1

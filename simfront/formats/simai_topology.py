@@ -12,7 +12,7 @@ from simfront import limits
 from simfront.cluster.flat import flattened
 from simfront.cluster.graph import GPU, NVSWITCH, SWITCH, Graph
 from simfront.cluster.model import Cluster
-from simfront.diagnostics import Findings, SimfrontError, refuse
+from simfront.diagnostics import Findings, refuse
 from simfront.formats.text import Text
 from simfront.formats.words import Lines, check_count, next_words, number, rewrapped, split, swamped, whole
 from simfront.phrases import quote, spans
@@ -50,10 +50,8 @@ class _Header(NamedTuple):
 
 def read_topology(text: Text) -> Cluster:
     """Return the cluster, or raise SimfrontError with every fault of the file."""
-    try:
+    with text.quoting():
         cluster = _read(text)
-    except SimfrontError as error:
-        raise SimfrontError(text.with_excerpts(error.diagnostics)) from None
     return replace(cluster, diagnostics=text.with_excerpts(cluster.diagnostics))
 
 

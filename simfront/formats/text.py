@@ -7,6 +7,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import filterfalse, islice
 from pathlib import Path
@@ -31,16 +32,9 @@ _MARKS = (
 class Text:
     """A file that has passed the size limits, and whose lines can be read any number of times."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, content: bytes | None = None) -> None:
         self.name = str(path)
-        try:
-            with path.open("rb") as file:
-                too_large = os.fstat(file.fileno()).st_size > limits.FILE_BYTES
-                self._raw = b"" if too_large else self._slurp(file)
-        except OSError as error:
-            raise self._fault("unreadable", f"cannot read the file: {error.strerror}", "check the path") from None
-        if too_large:
-            raise self._too_large()
+        self._raw = self._read(path) if content is None else content
         self.gzipped = self._raw.startswith(b"\x1f\x8b")
         head, self._line_breaks = self._measure()
         self.has_mark = head.startswith((codecs.BOM_UTF8, *(mark for mark, _ in _MARKS)))
@@ -55,9 +49,24 @@ class Text:
         if not any(line.strip() for _, line in self.lines()):
             raise self._fault("empty-file", "the file is empty", "check that whatever wrote it finished", 1)
 
+    @classmethod
+    def of(cls, name: str, lines: Iterable[str]) -> "Text":
+        """Take lines that are in no file."""
+        return cls(Path(name), "".join(lines).encode())
+
     def lines(self) -> Iterator[tuple[int, str]]:
         """Yield each line with its number, from 1."""
         return enumerate(io.TextIOWrapper(self._open(), self.encoding, "replace"), 1)
+
+    def lines_up_to(self, characters: int, remedy: str) -> Iterator[tuple[int, str]]:
+        """Yield the lines of a kind of file that is never long."""
+        size = 0
+        for at, line in self.lines():
+            if (size := size + len(line)) > characters:
+                raise self._fault(
+                    "too-large", f"the file has over {characters:,} characters, which is the limit", remedy, at
+                )
+            yield at, line
 
     def has_more_lines_than(self, limit: int) -> bool:
         """Blank lines do not count. This is far quicker than parsing them."""
@@ -74,6 +83,23 @@ class Text:
             replace(found, excerpt=texts.get(found.lines[0])) if found.lines and found.file == self.name else found
             for found in diagnostics
         )
+
+    @contextmanager
+    def quoting(self) -> Iterator[None]:
+        """Give excerpts to the faults that are raised inside the block."""
+        try:
+            yield
+        except SimfrontError as error:
+            raise SimfrontError(self.with_excerpts(error.diagnostics)) from None
+
+    def _read(self, path: Path) -> bytes:
+        try:
+            with path.open("rb") as file:
+                if os.fstat(file.fileno()).st_size > limits.FILE_BYTES:
+                    raise self._too_large()
+                return self._slurp(file)
+        except OSError as error:
+            raise self._fault("unreadable", f"cannot read the file: {error.strerror}", "check the path") from None
 
     def _open(self) -> IO[bytes]:
         stream = io.BytesIO(self._raw)

@@ -15,10 +15,9 @@ from simfront.cluster.imported import SHAPE_KEYS, matrix_board
 from simfront.cluster.model import Cluster
 from simfront.cluster.spec import CALIBRATED, NIC_KEYS, Calibration, Recipe, Spec, overridden
 from simfront.diagnostics import Diagnostic, Findings, SimfrontError, refuse
-from simfront.formats.cluster_toml import ClusterFile, read_cluster_file, read_setting
+from simfront.formats.cluster_toml import ClusterFile, read_cluster_file, read_setting, write_cluster_file
 from simfront.formats.simai_topology import read_topology
 from simfront.formats.text import Text
-from simfront.formats.topo_matrix import read_matrix
 from simfront.inputs.paths import PathLike, as_path, nearby
 from simfront.phrases import quote, suggest
 
@@ -73,19 +72,23 @@ def load_cluster(name: PathLike) -> Cluster:
     return build_cluster(str(name), Recipe(match[1].lower(), tuple(texts.items())), given, findings, {})
 
 
-def with_keys(cluster: Cluster, keys: Mapping[str, str]) -> Cluster:
-    """Build a cluster again with some settings changed, under the name that `-n` would take where there is one."""
-    assert cluster.recipe is not None
-    texts = overridden(dict(cluster.recipe.texts), keys)
-    if cluster.file is None and cluster.recipe.family:
-        others = ",".join(f"{key}={text}" for key, text in texts.items() if key != "gpus")
-        return load_cluster(f"{cluster.recipe.family}{cluster.gpus}:{others}")
-    findings = Findings()
-    given: dict[str, Any] = {}
-    for key, text in texts.items():
-        matrix = key == "matrix" and read_matrix(enumerate(text.split("\n"), 1), findings).matrix
-        given |= {key: matrix} if matrix else read_setting(key, text, findings, [])
-    return build_cluster(cluster.name, Recipe(cluster.recipe.family, tuple(texts.items())), given, findings, {})
+def as_cluster(cluster: Cluster | PathLike) -> Cluster:
+    return cluster if isinstance(cluster, Cluster) else load_cluster(cluster)
+
+
+def with_keys(cluster: Cluster, keys: Mapping[str, object]) -> Cluster:
+    """Return the cluster that has these keys in place of its own. One from a family gets a name that `-n` takes."""
+    if not keys:
+        return cluster
+    texts = {key: str(value) for key, value in keys.items()}
+    changed = cluster_from_toml(Text.of(cluster.name, write_cluster_file(cluster, texts)))
+    own = dict(cluster.recipe.texts) if cluster.recipe and not cluster.file else {}
+    pairs = ",".join(
+        f"{key}={text}" for key, text in overridden(own, texts).items() if key != "gpus" or key + "=" in cluster.name
+    )
+    name = f"{cluster.name if cluster.file else cluster.name.partition(':')[0]}:{pairs}"
+    said = tuple(replace(found, file=None, lines=(), excerpt=None) for found in changed.diagnostics)
+    return replace(changed, name=name, file=None, diagnostics=said)
 
 
 def families() -> list[str]:

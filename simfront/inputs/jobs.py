@@ -11,7 +11,7 @@ from simfront.diagnostics import Diagnostic, refuse
 from simfront.formats.aiob import read_aiob
 from simfront.formats.job_toml import read_job
 from simfront.formats.text import Text
-from simfront.inputs.paths import PathLike, as_path, nearby
+from simfront.inputs.paths import PathLike, as_path, open_text
 from simfront.inputs.workloads import bundled_workload, open_workload
 from simfront.workload.job import Job, overridden
 from simfront.workload.models import Shape, presets
@@ -37,6 +37,10 @@ def load_job(name: PathLike) -> Job:
     return job_in_file(name, {})
 
 
+def as_job(job: Job | PathLike) -> Job:
+    return job if isinstance(job, Job) else load_job(job)
+
+
 def job_in_file(name: PathLike, flags: Mapping[str, Any]) -> Job:
     """Flags beat the file. A script needs them early, since it may derive one setting from another."""
     text, notes = open_workload(name)
@@ -51,7 +55,7 @@ def job_in_file(name: PathLike, flags: Mapping[str, Any]) -> Job:
 
 
 def job_in_script(name: PathLike, flags: Mapping[str, Any]) -> Job:
-    return _read_script(_open(name, "script"), flags)
+    return _read_script(open_text(name, "script"), flags)
 
 
 def _read_script(text: Text, flags: Mapping[str, Any]) -> Job:
@@ -72,7 +76,7 @@ def set_up(job: Job, cluster: Cluster | None) -> Setup:
     shape, said = _read_shape(job.model)
     measured_s: dict[str, float] = {}
     if job.aiob is not None:
-        measured_s, notes = read_aiob(_open(job.aiob, "AIOB file"))
+        measured_s, notes = read_aiob(open_text(job.aiob, "AIOB file"))
         said += notes
     context = Context(shape=shape, measured_s=measured_s, diagnostics=said)
     if cluster is not None:
@@ -92,11 +96,4 @@ def _read_shape(model: str | None) -> tuple[Shape | None, tuple[Diagnostic, ...]
         return None, ()
     from simfront.formats.hf_config import read_config
 
-    return read_config(_open(path, "model"))
-
-
-def _open(name: PathLike, what: str) -> Text:
-    path = as_path(name, what)
-    if not os.path.exists(path):  # noqa: PTH110
-        raise refuse("not-found", f"there is no such {what}", nearby(path, []) or "check the path", str(name))
-    return Text(path)
+    return read_config(open_text(path, "model"))

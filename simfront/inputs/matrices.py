@@ -7,7 +7,7 @@ from simfront.cluster.imported import likely_gpu
 from simfront.cluster.matrix import Matrix
 from simfront.cluster.model import Cluster
 from simfront.cluster.spec import NIC_KEYS, Recipe
-from simfront.diagnostics import Findings, SimfrontError
+from simfront.diagnostics import Findings
 from simfront.formats.cluster_toml import read_setting
 from simfront.formats.text import Text
 from simfront.formats.topo_matrix import Pasted, read_matrix, write_matrix
@@ -23,10 +23,8 @@ def import_matrix(
 ) -> Cluster:
     """Return `hosts` copies of the host, under a family's network or one switch. `texts` are more cluster settings."""
     text = Text(as_path(name, "matrix"))
-    try:
+    with text.quoting():
         cluster = _import(text, hosts, family, nics, dict(texts))
-    except SimfrontError as error:
-        raise SimfrontError(text.with_excerpts(error.diagnostics)) from None
     return replace(cluster, diagnostics=text.with_excerpts(cluster.diagnostics))
 
 

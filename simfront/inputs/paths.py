@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from simfront.diagnostics import refuse
+from simfront.formats.text import Text
 from simfront.phrases import close_to
 
 PathLike = str | os.PathLike[str]
@@ -15,6 +16,13 @@ def as_path(name: object, what: str) -> Path:
     if not isinstance(name, str | os.PathLike) or not os.fspath(name) or "\0" in str(name):
         raise refuse("bad-value", f"the {what} is {name!r}", f"give the name of a {what} or of its file")
     return Path(os.path.expanduser(name))  # noqa: PTH111 - Path.expanduser raises on an unknown user.
+
+
+def open_text(name: object, what: str) -> Text:
+    path = as_path(name, what)
+    if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a long name.
+        raise refuse("not-found", f"there is no such {what}", nearby(path, []) or "check the path", str(name))
+    return Text(path)
 
 
 def nearby(path: Path, others: list[str]) -> str | None:

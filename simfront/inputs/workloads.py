@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from simfront.bundled import bundled
-from simfront.diagnostics import Diagnostic, Findings, refuse
+from simfront.diagnostics import Diagnostic, refuse, remark
 from simfront.formats.simai_workload import read_workload
 from simfront.formats.text import Text
 from simfront.inputs.paths import PathLike, as_path, nearby
@@ -39,6 +39,6 @@ def open_workload(name: PathLike) -> tuple[Text, tuple[Diagnostic, ...]]:
         raise refuse("not-found", f"there is no file {quote(str(name))}", remedy, str(name))
     text = Text(found)
     text.name = found.name
-    findings = Findings()
-    findings.note("bundled-workload", f"there is no {name} in this folder, so the bundled {found.name} was used")
-    return text, findings.diagnostics()
+    return text, (
+        remark("bundled-workload", f"there is no {name} in this folder, so the bundled {found.name} was used"),
+    )

@@ -1,6 +1,5 @@
 """What `calibrate` returns."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -16,9 +15,9 @@ from simfront.diagnostics import Diagnostic, gravest_first, refuse
 from simfront.engine.alone import Timed
 from simfront.formats.cluster_toml import write_cluster_file
 from simfront.formats.nccl_tests import Sweep
+from simfront.inputs.paths import PathLike, as_path
 from simfront.report.files import write_files
 from simfront.report.timings import bottleneck
-from simfront.units import digits
 from simfront.workload.rows import Op
 
 SCHEMA = 1
@@ -89,25 +88,20 @@ class CalibrationReport:
             "diagnostics": [found.to_dict() for found in self.diagnostics],
         }
 
-    def write(self, file: str | os.PathLike[str]) -> Path:
+    def write(self, file: PathLike) -> Path:
         """Write the cluster with its fitted constants, as a file that `load_cluster` reads."""
         path = cluster_file_path(file)
-        texts = {
-            key: f"{digits(value, '1e6')}us" if key.endswith("latency") else repr(value)
-            for key, value in asdict(self._fitted).items()
-            if value is not None
-        }
         sources = [*(run["file"] for run in self._runs), *(step["job"] for step in self.step_times)]
         logs = ", ".join(dict.fromkeys(Path(source).name for source in sources))
-        lines = write_cluster_file(self._cluster, texts, f"calibrated with {logs}")
+        lines = write_cluster_file(self._cluster, self._fitted.texts(), f"calibrated with {logs}")
         return write_files(path.parent, {path.name: lines})[0]
 
     def __repr__(self) -> str:
         return f"<CalibrationReport of {self._cluster.name}: healthy={self.healthy}>"
 
 
-def cluster_file_path(file: str | os.PathLike[str]) -> Path:
-    path = Path(os.path.expanduser(file))  # noqa: PTH111 - Path.expanduser raises on an unknown user.
+def cluster_file_path(file: PathLike) -> Path:
+    path = as_path(file, "cluster file")
     if path.suffix.lower() != ".toml":
         message = "only a name that ends in .toml is read back as a cluster file"
         raise refuse("unknown-format", message, "use a name such as cluster.toml", str(path))

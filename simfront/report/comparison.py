@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from simfront.diagnostics import Diagnostic, Findings, gravest_first
 from simfront.formats.simai_report import ReportFile
 from simfront.phrases import plural
+from simfront.report.files import unguarded
+from simfront.workload.layout import CAUSES
 
 SCHEMA = 1
 JSON, CSV = "result", "end_to_end"
-_CAUSES = ("compute", "tp", "cp", "ep", "dp", "pp", "bubble")
 _SUMMARY = {
     "expose dp comm": "dp",
     "expose dp ep comm": "dp",
@@ -53,7 +54,7 @@ def side_of_report(file: str, report: ReportFile) -> Side:
     """The report must have passed its checks."""
     rows, parts = defaultdict[tuple[str, ...], float](float), defaultdict[str, float](float)
     for _, cells in report.rows:
-        name = cells[0][1:] if cells[0][:2] in ("'=", "'+", "'-", "'@") else cells[0]  # as `csv_lines` guards it
+        name = unguarded(cells[0])
         for measure, columns in _ROW_CELLS.items():
             rows[name.strip(), measure] += sum(_seconds(cells[at]) for at in columns)
     if report.summary_labels and report.summary:
@@ -78,7 +79,7 @@ def comparison(a: Side, b: Side) -> dict[str, Any]:
         for key in first.rows | second.rows
         if first.rows.get(key) or second.rows.get(key)
     ]
-    causes = [cause for cause in _CAUSES if cause in first.breakdown_s or cause in second.breakdown_s]
+    causes = [cause for cause in CAUSES if cause in first.breakdown_s or cause in second.breakdown_s]
     for message, remedy in _caveats(first, second):
         findings.note("unlike-results", message, remedy)
     names = [{key[0] for key, time_s in side.rows.items() if time_s} for side in (first, second)]

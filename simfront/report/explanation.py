@@ -4,22 +4,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from simfront.diagnostics import Diagnostic
+from simfront.report.words import CAUSE_NAMES
 from simfront.units import format_time
 
 if TYPE_CHECKING:
     import pandas as pd
 
 SCHEMA = 1
-CAUSE_NAMES = {
-    "compute": "compute",
-    "slow_gpu": "a slow GPU's extra compute",
-    "tp": "tensor parallel",
-    "cp": "context parallel",
-    "ep": "expert parallel",
-    "dp": "data parallel",
-    "pp": "pipeline transfers",
-    "bubble": "pipeline bubble",
-}
 _NOTABLE = 0.02  # Another draw of the path hash can change this much.
 _SHARE_OF_BEST = 0.25  # Something amiss is named only if mending it gains this much of the best gain.
 _BROKEN = ("slow_gpu", "fault")

@@ -28,6 +28,11 @@ def csv_lines(rows: Iterable[Sequence[object]]) -> Iterator[str]:
         line.truncate()
 
 
+def unguarded(cell: str) -> str:
+    """Take off the apostrophe that `csv_lines` adds."""
+    return cell[1:] if cell[:1] == "'" and cell[1:].startswith(_FORMULA_STARTS) else cell
+
+
 def check_writable(folder: Path, names: Iterable[str]) -> None:
     """Fail now, before any long work, if these files could not be written."""
     with _staged(folder, dict.fromkeys(names, ())):

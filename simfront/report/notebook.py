@@ -1,17 +1,25 @@
 """What a notebook shows for a job, a cluster, a result and a check report. All text is escaped here, in `_text`."""
 
 import html
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from simfront.phrases import plural, printable, spans
-from simfront.report.plots import CAUSES, label
-from simfront.report.terminal.cluster import TIERS
-from simfront.report.terminal.page import degrees
-from simfront.units import format_bit_rate, format_size, format_time
+from simfront.report import colours
+from simfront.report.words import (
+    CAUSE_NAMES,
+    Document,
+    cable_cells,
+    call_cells,
+    causes,
+    cluster_facts,
+    cluster_title,
+    label,
+    link_words,
+    run_facts,
+    verdict,
+)
+from simfront.units import format_time
 from simfront.workload.job import SETTINGS
-
-Document = Mapping[str, Any]
 
 _COLOURS = {"error": "#D55E00", "warning": "#B87A00", "note": "#808080"}
 _COSTLIEST = 6
@@ -33,71 +41,34 @@ def job_html(settings: Document) -> str:
 
 
 def cluster_html(cluster: Document) -> str:
-    facts = [
-        f"{plural(cluster['hosts'], 'host')} of {cluster['gpus_per_host']}",
-        plural(cluster["switches"], "switch", "switches"),
-        f"{cluster['routing']} routing",
-    ]
-    for key, tier in (("oversubscription", "ToR"), ("core_oversubscription", "core")):
-        if cluster[key] is not None:
-            facts.append(f"{tier} oversubscription {cluster[key]:.4g}:1")
-    links = (
-        (
-            TIERS[kind["tier"]],
-            f"{kind['links']:,}",
-            format_bit_rate(kind["rate_bytes_per_s"]),
-            format_time(kind["latency_s"]),
-        )
-        for kind in cluster["tiers"]
-    )
     return _card(
-        f"{cluster['name']}: {cluster['gpus']:,} x {cluster['gpu'] or 'GPU'}",
-        _line(", ".join(facts)),
-        _table(("links", "count", "rate", "latency"), links),
+        cluster_title(cluster["name"], cluster["gpus"], cluster["gpu"]),
+        _table(None, cluster_facts(cluster)),
+        _table(("links", "count", "rate", "latency"), cable_cells(cluster)),
         findings_html(cluster["diagnostics"]),
     )
 
 
-def result_html(result: Document) -> str:
-    total_s = result["iteration_time_s"]
-    lines = [
-        f"{result['workload']} on {result['cluster']}: {plural(result['gpus'], 'GPU')}, "
-        f"{degrees(result['parallelism'])}; profile {result['profile']}"
-    ]
-    if result.get("slowdown"):
-        healthy = format_time(result["healthy_time_s"])
-        lines.append(f"{result['slowdown'] - 1:+.2%} against the healthy {healthy}, with {', '.join(result['faults'])}")
-    if result["mfu"] is not None:
-        memory = format_size(result["peak_memory_bytes"])
-        lines.append(f"{result['tokens_per_s']:,.0f} tokens/s, MFU {result['mfu']:.1%}, peak memory {memory} a GPU")
+def result_html(result: Document, gpu: str | None) -> str:
+    total_s, lines = result["iteration_time_s"], list(run_facts(result))
     if (link := result["bottleneck"])["link"]:
-        lines.append(f"Busiest link: {link['link']} ({TIERS[link['tier']]}), at {link['utilization']:.1%} of its rate")
-    causes = (
-        (CAUSES[cause][0], format_time(seconds), f"{seconds / total_s:.1%}", _bar(seconds / total_s, CAUSES[cause][1]))
-        for cause, seconds in result["breakdown_s"].items()
-        if seconds > 1e-12 * total_s
+        lines.append(f"Busiest link: {link_words(link, gpu)}, at {link['utilization']:.1%} of its rate")
+    parts = (
+        (CAUSE_NAMES[cause], format_time(seconds), f"{seconds / total_s:.1%}", _bar(seconds / total_s, cause))
+        for cause, seconds in causes(result["breakdown_s"], total_s).items()
     )
-    calls = [
-        (
-            *(entry["name"], entry["op"], f"{entry['group']} {entry['ranks']}"),
-            *(format_size(entry["bytes"]), f"{entry['count']:,}", format_time(entry["time_s"])),
-        )
-        for entry in result["collectives"][:_COSTLIEST]
-    ]
+    calls = list(map(call_cells, result["collectives"][:_COSTLIEST]))
     return _card(
         f"Iteration time: {format_time(total_s)}",
         *map(_line, lines),
-        _table(None, causes),
+        _table(None, parts),
         _table(("costliest collectives", "op", "group", "size", "calls", "each"), calls) if calls else "",
         findings_html(result["diagnostics"]),
     )
 
 
 def check_html(report: Document) -> str:
-    severities = [found["severity"] for found in report["diagnostics"]]
-    counts = ", ".join(plural(severities.count(severity), severity) for severity in dict.fromkeys(severities))
-    verdict = f"{'ok' if report['ok'] else 'failed'}: {counts or 'nothing found'}"
-    return _card(verdict, findings_html(report["diagnostics"]))
+    return _card(verdict(report), findings_html(report["diagnostics"]))
 
 
 def findings_html(diagnostics: Sequence[Document]) -> str:
@@ -148,8 +119,8 @@ def _table(header: Sequence[str] | None, rows: Iterable[Sequence[str]]) -> str:
     return f'<table style="margin:8px 0">{body}</table>'
 
 
-def _bar(share: float, colour: str) -> _Markup:
-    return _Markup(f'<div style="width:{240 * share:.0f}px;height:12px;background:{colour}"></div>')
+def _bar(share: float, cause: str) -> _Markup:
+    return _Markup(f'<div style="width:{240 * share:.0f}px;height:12px;background:{colours.OF_CAUSE[cause]}"></div>')
 
 
 def _text(text: str) -> str:

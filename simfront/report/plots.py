@@ -1,4 +1,4 @@
-"""Pictures of a sweep's table. matplotlib is imported only to draw."""
+"""Pictures of a sweep's table, on matplotlib's axes as pandas' own are. matplotlib is imported only to draw."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -8,21 +8,18 @@ import numpy as np
 
 from simfront.diagnostics import refuse
 from simfront.phrases import quote, suggest
+from simfront.report import colours
+from simfront.report.views import points
+from simfront.report.words import (
+    CAUSE_NAMES,
+    label,
+)
+from simfront.workload.layout import CAUSES
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
-# Okabe and Ito's colours, which the colour-blind can tell apart.
-CAUSES = {
-    "compute": ("compute", "#0072B2"),
-    "tp": ("tensor parallel", "#E69F00"),
-    "cp": ("context parallel", "#F0E442"),
-    "ep": ("expert parallel", "#CC79A7"),
-    "dp": ("data parallel", "#009E73"),
-    "pp": ("pipeline transfers", "#56B4E9"),
-    "bubble": ("pipeline bubble", "#BBBBBB"),
-}
 _GIB = 2**30
 _SCALES = {"iteration_time_s": (1, "iteration time (s)"), "peak_memory_bytes": (1 / _GIB, "peak memory (GiB)")}
 _SCALES |= {"mfu": (100, "MFU (%)"), "tokens_per_s": (1e-3, "thousand tokens a second")}
@@ -31,26 +28,13 @@ _LABELLED = 12
 _TEXT: dict[str, Any] = {"parse_math": False}  # A dollar sign in a user's name is not a formula.
 
 
-def label(value: object) -> str:
-    """Write a value of an axis as the command takes it.
-
-    >>> label("norm,activation"), label(2.0), label(None), label((7, 9))
-    ('norm,activation', '2', 'default', '7,9')
-    """
-    if value is None or isinstance(value, bool | np.bool_):
-        return "default" if value is None else str(value).lower()
-    if isinstance(value, tuple):
-        return ",".join(map(str, value))
-    return f"{value:.10g}" if isinstance(value, float) else str(value)
-
-
 def breakdown(table: "pd.DataFrame", axes: Sequence[str], count: int, ax: "Axes | None") -> "Axes":
     rows = _timed(table, *(f"{cause}_s" for cause in CAUSES)).head(max(count, 1))
     ax = _canvas(ax, 9, 1.3 + 0.3 * len(rows))
     left, places = np.zeros(len(rows)), np.arange(len(rows))
-    for cause, (name, colour) in CAUSES.items():
+    for cause in CAUSES:
         if (seconds := rows[f"{cause}_s"].to_numpy(float)).max() > 1e-4 * rows["iteration_time_s"].min():
-            ax.barh(places, seconds, 0.72, left, color=colour, label=name)
+            ax.barh(places, seconds, 0.72, left, color=colours.OF_CAUSE[cause], label=CAUSE_NAMES[cause])
         left += seconds
     for place, total_s in enumerate(left):
         ax.text(total_s, place, f" {total_s:.4g}", va="center", fontsize="small")
@@ -63,15 +47,15 @@ def breakdown(table: "pd.DataFrame", axes: Sequence[str], count: int, ax: "Axes 
 def pareto(table: "pd.DataFrame", axes: Sequence[str], ax: "Axes | None") -> "Axes":
     rows = _timed(table, "peak_memory_bytes").sort_values(["peak_memory_bytes", "iteration_time_s"], kind="stable")
     memory, time_s = rows["peak_memory_bytes"].to_numpy(float) / _GIB, rows["iteration_time_s"].to_numpy(float)
-    front = time_s < np.minimum.accumulate(np.append(np.inf, time_s[:-1]))
+    front = points.unbeaten(time_s, memory)
     ax = _canvas(ax, 10, 4.5)
-    ax.scatter(memory[~front], time_s[~front], 18, color="#BBBBBB")
-    ax.step(memory[front], time_s[front], "o-", where="post", color="#0072B2", label="Pareto front")
-    handles = list(ax.lines[-1:])
-    for at, name in list(zip(np.flatnonzero(front), _names(rows, axes, front), strict=True))[::-1][:_LABELLED]:
+    ax.scatter(memory[~front], time_s[~front], 18, color=colours.SILVER)
+    ax.step(memory[front], time_s[front], "o-", where="post", color=colours.BLUE, label="Pareto front")
+    handles, names = list(ax.lines[-1:]), _names(rows, axes)
+    for at in np.flatnonzero(front)[::-1][:_LABELLED].tolist():
         letter = chr(ord("A") + len(handles) - 1)
-        ax.annotate(letter, (memory[at], time_s[at]), (-9, -11), textcoords="offset points", color="#0072B2")
-        handles += ax.plot([], [], " ", label=f"{letter}: {name}")
+        ax.annotate(letter, (memory[at], time_s[at]), (-9, -11), textcoords="offset points", color=colours.BLUE)
+        handles += ax.plot([], [], " ", label=f"{letter}: {names[at]}")
     legend = ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
     for text in legend.get_texts():
         text.set(**_TEXT)
@@ -125,12 +109,9 @@ def _timed(table: "pd.DataFrame", *needed: str) -> "pd.DataFrame":
     return rows.sort_values("iteration_time_s", kind="stable")
 
 
-def _names(rows: "pd.DataFrame", axes: Sequence[str], chosen: Any = slice(None)) -> list[str]:
-    """Name rows by the axes in which they differ."""
-    columns = {name: [label(value) for value in rows[name].tolist()] for name in axes}
-    telling = [name for name in axes if len(set(columns[name])) > 1] or axes
-    places = np.arange(len(rows))[chosen]
-    return [", ".join(f"{name} {columns[name][at]}" for name in telling) for at in places]
+def _names(rows: "pd.DataFrame", axes: Sequence[str]) -> list[str]:
+    columns = {name: rows[name].tolist() for name in axes}
+    return points.names([{name: columns[name][at] for name in axes} for at in range(len(rows))], axes)
 
 
 def _canvas(ax: "Axes | None", width: float, height: float) -> "Axes":

@@ -1,39 +1,25 @@
 """The result of a run."""
 
-import json
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from simfront.arrays import first_largest
 from simfront.cluster.graph import TIER_NAMES
-from simfront.cluster.model import Cluster
 from simfront.diagnostics import Diagnostic, Findings, gravest_first
-from simfront.engine.outcome import Outcome
 from simfront.engine.sites import Shortcuts
-from simfront.formats.simai_report import FILE_NAME
+from simfront.formats.result_json import SCHEMA
+from simfront.inputs.paths import PathLike, as_path
 from simfront.report import collectives
-from simfront.report.end_to_end import end_to_end
 from simfront.report.explanation import Explanation
-from simfront.report.files import csv_lines, write_files
-from simfront.report.flows import logged_files
 from simfront.report.job import memory_entries
-from simfront.workload.program import Program
-from simfront.workload.trace import Header
+from simfront.report.simulated import Simulated
 
 if TYPE_CHECKING:
     import pandas as pd
     import plotly.graph_objects as go
-
-    from simfront.report.figures.run import RunFigures
-
-SCHEMA = 1
-FILE_NAMES = ("result.json", "collectives.csv", "links.csv", "report.html", "trace.json", FILE_NAME)
 
 
 class Baselines(NamedTuple):
@@ -75,17 +61,14 @@ class Result:
         *,
         workload: str,
         profile: str,
-        program: Program,
-        cluster: Cluster,
-        outcome: Outcome,
+        run: Simulated,
         baselines: Baselines,
         shortcuts: Shortcuts,
-        as_simai: Header | None,
         diagnostics: Iterable[Diagnostic],
         explain: "Callable[[Result], Explanation]",
     ) -> None:
-        self._program, self._graph, self._outcome, self._as_simai = program, cluster.graph, outcome, as_simai
-        self._cluster, self._explain = cluster, explain
+        self._run, self._explain = run, explain
+        program, cluster, outcome = run.program, run.cluster, run.outcome
         self._collectives = collectives.tabulate(program, outcome.calls)
         findings = Findings(program.file)
         count, time_s = collectives.note_flowless(program, outcome.calls, shortcuts, findings)
@@ -103,14 +86,13 @@ class Result:
         self.tokens_per_s = program.tokens and program.tokens / outcome.iteration_s
         self.peak_memory_bytes = max((stage.total_bytes for stage in program.memory), default=None)
 
-        self._utilization = outcome.link_bytes / (cluster.graph.link_rate * (outcome.iteration_s or 1))
         self.bottleneck: dict[str, Any] = {"link": None, "tier": None, "utilization": 0.0}
-        if self._utilization.any():
-            link = first_largest(self._utilization)
+        if run.utilization.any():
+            link = first_largest(run.utilization)
             self.bottleneck = {
                 "link": cluster.graph.link_name(link),
                 "tier": TIER_NAMES[cluster.graph.link_tier[link]],
-                "utilization": float(self._utilization[link]),
+                "utilization": float(run.utilization[link]),
             }
 
     @cached_property
@@ -125,14 +107,14 @@ class Result:
         """One row for each direction of each cable, busiest first. `payload_bytes` is over the whole iteration."""
         import pandas as pd
 
-        return pd.DataFrame(self._link_columns())
+        return pd.DataFrame(self._run.link_columns())
 
     @cached_property
     def memory(self) -> "pd.DataFrame":
         """One row for each stage, with the bytes on its fullest rank. Empty where the input does not tell."""
         import pandas as pd
 
-        return pd.DataFrame(memory_entries(self._program))
+        return pd.DataFrame(memory_entries(self._run.program))
 
     def explain(self) -> Explanation:
         """Say what bounds the iteration and what would shorten it. Each what-if is one more simulation."""
@@ -151,7 +133,9 @@ class Result:
         SimfrontError
             For any other name.
         """
-        return self._figures().named(name).to_plotly()
+        from simfront.report.figures.run import RunFigures
+
+        return RunFigures(self._run).named(name).to_plotly()
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `simfront run --json` prints."""
@@ -173,32 +157,19 @@ class Result:
             "mfu": self.mfu,
             "tokens_per_s": self.tokens_per_s,
             "peak_memory_bytes": self.peak_memory_bytes,
-            "memory": memory_entries(self._program),
+            "memory": memory_entries(self._run.program),
             "collectives": [dict(entry) for entry in self._collectives],
             "diagnostics": [found.to_dict() for found in self.diagnostics],
         }
 
-    def write(self, folder: str | os.PathLike[str]) -> list[Path]:
+    def write(self, folder: PathLike) -> list[Path]:
         """Write the JSON, the CSVs, the HTML report, a Perfetto trace and SimAI's EndToEnd.csv: all, or none.
 
         After a run with `flows`, they include the flow list.
         """
-        return write_files(Path(folder).expanduser(), self._files() | self._flow_files())
+        from simfront.report.outputs import write_outputs
 
-    def _flow_files(self) -> dict[str, Iterable[str]]:
-        return dict(logged_files(self._outcome.flows, self._graph)) if self._outcome.flows else {}
-
-    def _files(self) -> dict[str, Iterable[str]]:
-        links, figures = self._link_columns(), self._figures()
-        contents = (
-            [json.dumps(self.to_dict(), indent=2, allow_nan=False), "\n"],
-            csv_lines([collectives.COLUMNS, *(list(entry.values()) for entry in self._collectives)]),
-            csv_lines(chain([list(links)], zip(*links.values(), strict=True))),
-            self._report(figures),
-            self._trace(figures),
-            self._end_to_end(),
-        )
-        return dict(zip(FILE_NAMES, contents, strict=True))
+        return write_outputs(as_path("." if folder == "" else folder, "folder"), [(self.to_dict(), self._run)])
 
     def __repr__(self) -> str:
         return f"<Result {self.workload} on {self.cluster}: {self.iteration_time_s:.6g} s an iteration>"
@@ -206,37 +177,4 @@ class Result:
     def _repr_html_(self) -> str:
         from simfront.report.notebook import result_html
 
-        return result_html(self.to_dict())
-
-    def _figures(self) -> "RunFigures":
-        from simfront.report.figures.run import RunFigures
-
-        return RunFigures(self._program, self._cluster, self._outcome, self._utilization)
-
-    def _report(self, figures: "RunFigures") -> Iterator[str]:
-        from simfront.report.pages.run import report
-
-        yield from report(self.to_dict(), figures)
-
-    def _trace(self, figures: "RunFigures") -> Iterator[str]:
-        from simfront.report.trace import trace
-
-        yield from trace(figures.activity, self._graph, figures.tiers, f"{self.workload} on {self.cluster}")
-
-    def _end_to_end(self) -> Iterator[str]:
-        return end_to_end(self._program, self._outcome, self._as_simai)
-
-    def _link_columns(self) -> dict[str, list[Any]]:
-        graph = self._graph
-        order = np.argsort(-self._utilization.round(12), kind="stable")
-        names = [graph.node_name(node) for node in range(graph.nodes)]
-        source, target = graph.link_source[order].tolist(), graph.link_target[order].tolist()
-        return {
-            "link": [f"{names[a]}->{names[b]}" for a, b in zip(source, target, strict=True)],
-            "source": source,
-            "target": target,
-            "tier": [TIER_NAMES[tier] for tier in graph.link_tier[order].tolist()],
-            "rate_bytes_per_s": graph.link_rate[order].tolist(),
-            "payload_bytes": self._outcome.link_bytes[order].tolist(),
-            "utilization": self._utilization[order].tolist(),
-        }
+        return result_html(self.to_dict(), self._run.cluster.gpu)

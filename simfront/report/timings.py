@@ -50,6 +50,7 @@ class Timings:
         timed: Sequence[tuple[int, Timed | None]],
         diagnostics: Iterable[Diagnostic],
     ) -> None:
+        self._gpu = cluster.gpu
         self._about = {
             "op": op.value,
             "cluster": cluster.name,

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
+from simfront import limits
 from simfront.cluster.model import Cluster
 from simfront.cluster.spec import READERS
 from simfront.diagnostics import Findings, SimfrontError, refuse
 from simfront.formats.cluster_toml import read_setting
 from simfront.phrases import close_to, plural, quote
+from simfront.settings import is_within
 from simfront.workload.job import SETTINGS, Job
 
 AUTO = "auto"
@@ -94,14 +96,12 @@ def _read(name: str, value: Any, findings: Findings) -> Any:
         text = "+".join("".join(str(each).split()) for each in texts)
         return HEALTHY if text.lower() in ("", HEALTHY) else text
     if name == "seed":
-        if isinstance(value, Integral) and 0 <= int(value) < 2**32:
-            return int(value)
-        findings.error("bad-value", f"seed is {value!r}", f"give a whole number from 0 to {2**32 - 1:,}")
-    elif isinstance(value, str | os.PathLike):
+        return int(value) if is_within(findings, name, value, 0, limits.SEED) else None
+    if isinstance(value, str | os.PathLike):
         return os.fspath(value)
-    elif name == "cluster" and isinstance(value, Cluster):
+    if name == "cluster" and isinstance(value, Cluster):
         return value
-    elif value is not None or name == "cluster":
+    if value is not None or name == "cluster":
         findings.error("bad-value", f"{name} is {value!r}", "give a name")
     return None
 

@@ -5,7 +5,7 @@ import math
 from bisect import insort
 from collections import Counter, deque
 from collections.abc import Iterable
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, wait
 from time import sleep
 
 from simfront.diagnostics import SimfrontError
@@ -13,7 +13,7 @@ from simfront.search import work
 from simfront.search.axes import Point
 from simfront.search.meter import Meter
 from simfront.search.pools import LostError, Pending, Pool, Task
-from simfront.search.records import FAILED, FITS, OK, PRUNED, Record
+from simfront.search.records import FAILED, FITS, OK, PRUNED, Record, failed
 from simfront.search.space import Case
 from simfront.search.store import Store
 from simfront.units import format_time
@@ -109,7 +109,7 @@ class Driver:
         except SimfrontError:
             raise
         except (Exception, CancelledError) as error:
-            found = [{"status": FAILED, "reason": _cause(error)}] * len(keys)
+            found = [failed(error)] * len(keys)
             self._deaths += 1
         kept = []
         for key, news in zip(keys, found, strict=True):
@@ -143,9 +143,3 @@ class Driver:
 
 def _bound_s(record: Record) -> float:
     return float(max(record["rough_s"], record.get("close_s", 0.0)))
-
-
-def _cause(error: BaseException) -> str:
-    if isinstance(error, BrokenExecutor) or type(error).__name__ == "KilledWorker":
-        return "its worker died; it may have been killed, or have run out of memory"
-    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from simfront.diagnostics import Diagnostic, Findings, SimfrontError, gravest_first, refuse
-from simfront.engine.outcome import CAUSES
 from simfront.phrases import plural
 from simfront.search.axes import Point
 from simfront.search.driver import Driver
@@ -14,6 +13,7 @@ from simfront.search.records import FAILED, INVALID, OK, OUT_OF_MEMORY, STATUSES
 from simfront.search.space import Space
 from simfront.search.store import Store
 from simfront.workload.job import flag
+from simfront.workload.layout import CAUSES
 
 SCHEMA = 1
 TIMES = ("iteration_time_s", "mfu", "tokens_per_s")

@@ -1,5 +1,6 @@
 """A record is what is known of one point, in the form in which it travels and is stored."""
 
+from concurrent.futures import BrokenExecutor
 from typing import Any
 
 from simfront.diagnostics import SimfrontError
@@ -21,6 +22,12 @@ _KINDS: dict[str, dict[str, type]] = {
 def invalid(error: SimfrontError) -> Record:
     first = next(found for found in error.diagnostics if found.severity == "error")
     return {"status": INVALID, "reason": first.message, "code": first.code, "help": first.help}
+
+
+def failed(error: BaseException) -> Record:
+    if isinstance(error, BrokenExecutor) or type(error).__name__ == "KilledWorker":
+        return {"status": FAILED, "reason": "its worker died; it may have been killed, or have run out of memory"}
+    return {"status": FAILED, "reason": f"{type(error).__name__}: {error}".removesuffix(": ")}
 
 
 def is_whole(record: object) -> bool:

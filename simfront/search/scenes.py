@@ -7,16 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from simfront.bundled import bundled
 from simfront.cluster.model import Cluster
-from simfront.cluster.spec import overridden
-from simfront.formats.cluster_toml import write_cluster_file
-from simfront.inputs.clusters import load_cluster
 from simfront.inputs.jobs import set_up
 from simfront.inputs.paths import as_path
 from simfront.workload.job import Job
@@ -84,24 +80,6 @@ def model_version() -> str:
     files = {name: path for name, path in own.items() if not name.startswith("_bundled")}
     files |= bundled("topologies", ".toml")
     return digest(*((name, files[name].read_bytes().replace(b"\r\n", b"\n")) for name in sorted(files)))
-
-
-def with_keys(cluster: Cluster, keys: Mapping[str, Any]) -> Cluster:
-    """Return the cluster that has these keys in place of its own."""
-    if not keys:
-        return cluster
-    texts = {key: str(value) for key, value in keys.items()}
-    with TemporaryDirectory() as folder:
-        path = Path(folder, "cluster.toml")
-        path.write_text("".join(write_cluster_file(cluster, texts)), encoding="utf-8")
-        changed = load_cluster(path)
-    own = dict(cluster.recipe.texts) if cluster.recipe and not cluster.file else {}
-    pairs = ",".join(
-        f"{key}={text}" for key, text in overridden(own, texts).items() if key != "gpus" or key + "=" in cluster.name
-    )
-    name = f"{cluster.name if cluster.file else cluster.name.partition(':')[0]}:{pairs}"
-    said = tuple(replace(found, file=None, lines=(), excerpt=None) for found in changed.diagnostics)
-    return replace(changed, name=name, file=None, diagnostics=said)
 
 
 def read_files(model: str | None, aiob: str | None) -> tuple[Context, dict[str, bytes]]:

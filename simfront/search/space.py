@@ -11,7 +11,7 @@ from simfront.cluster.faults import read_faults
 from simfront.cluster.model import Cluster
 from simfront.collectives.simai import SimaiProfile
 from simfront.diagnostics import Diagnostic, Findings, SimfrontError, refuse
-from simfront.inputs.clusters import load_cluster
+from simfront.inputs.clusters import as_cluster, with_keys
 from simfront.phrases import plural
 from simfront.search.axes import (
     CLUSTER_KEYS,
@@ -27,7 +27,7 @@ from simfront.search.axes import (
     too_large,
 )
 from simfront.search.layouts import RANGES, layouts
-from simfront.search.scenes import FILES, Fabric, Scene, digest, read_files, with_keys
+from simfront.search.scenes import FILES, Fabric, Scene, digest, read_files
 from simfront.settings import choose_profile
 from simfront.workload.job import Job, flag, given, overridden
 from simfront.workload.plan.setup import Context
@@ -186,8 +186,7 @@ class Space:
         for each in self.axes.get("cluster", [job.cluster]):
             name = each.name if isinstance(each, Cluster) else each
             seen[name] += 1
-            cluster = each if isinstance(each, Cluster) else load_cluster(each)
-            clusters[name if seen[name] == 1 else f"{name} ({seen[name]})"] = cluster
+            clusters[name if seen[name] == 1 else f"{name} ({seen[name]})"] = as_cluster(each)
         return clusters
 
     def _common_job(self, job: Job) -> Job:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from simfront.api.run import run
 from simfront.cluster.model import Cluster
 from simfront.diagnostics import Findings, SimfrontError, refuse
-from simfront.inputs.jobs import load_job
+from simfront.inputs.jobs import as_job
 from simfront.inputs.paths import PathLike, as_path
 from simfront.jit import announce_compilation
 from simfront.search.driver import Driver
@@ -109,7 +109,7 @@ def search(
     path = None if output is None else as_path(output, "output")
     if path and is_export(path):
         check_export(path)
-    space = Space(job if isinstance(job, Job) else load_job(job), axes, search=layouts)
+    space = Space(as_job(job), axes, search=layouts)
     points = space.points()
     cases = {case.key: (point, case) for point, case in points if isinstance(case, Case)}
     stopped: KeyboardInterrupt | LostError | None = None

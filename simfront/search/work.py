@@ -16,7 +16,7 @@ from simfront.cluster.memo import keeping_routes
 from simfront.cluster.model import Cluster
 from simfront.diagnostics import SimfrontError, refuse
 from simfront.search.bound import Bounds
-from simfront.search.records import FAILED, FITS, OK, OUT_OF_MEMORY, Record, invalid
+from simfront.search.records import FITS, OK, OUT_OF_MEMORY, Record, failed, invalid
 from simfront.search.scenes import Scene, model_version
 from simfront.search.screen import Setups, peak_bytes, recent, telling_stages
 from simfront.search.space import Case
@@ -72,7 +72,7 @@ def _attempt(step: Callable[[Case], Record], case: Case) -> Record:
     except SimfrontError as error:
         return invalid(error)
     except Exception as error:
-        return {"status": FAILED, "reason": f"{type(error).__name__}: {error}".removesuffix(": ")}
+        return failed(error)
 
 
 def _screen(case: Case) -> Record:

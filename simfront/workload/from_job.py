@@ -60,6 +60,7 @@ def job_program(setup: Setup) -> Program:
         transfer_bytes=transfer_size(setup).bytes,
         tokens=batches * recipe.micro_batch * (1 if recipe.phase == "decode" else recipe.seq),
         time_at_peak_s=batches * flops / (layout.world_size * recipe.gpu.flops_per_s),
+        gpu=recipe.gpu,
         memory=memory,
         diagnostics=setup.diagnostics + findings.diagnostics(),
     )

@@ -90,7 +90,7 @@ class Job:
     )
     expert_skew: float | None = _field(PLAN, "number", "standard deviation of the experts' loads over their mean")
     expert_capacity: float | None = _field(PLAN, "factor", "pad or cut each expert's tokens to this, over their mean")
-    routing_seed: int | None = _count(PLAN, "draws the experts' loads (default 0)", low=0, high=2**32 - 1)
+    routing_seed: int | None = _count(PLAN, "draws the experts' loads (default 0)", low=0, high=limits.SEED)
     zero: int = _count(PLAN, "shard the optimizer (1), gradients too (2), or weights too (3: FSDP)", 0, low=0, high=3)
     zero_group: int | None = _count(PLAN, "ranks that share one sharded copy (default: all of dp x cp)")
     offload: bool | None = _field(PLAN, "switch", "keep and run the optimizer on the host")

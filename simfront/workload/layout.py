@@ -40,6 +40,8 @@ class Group(StrEnum):
         return self in (Group.PP, Group.EMBEDDING, Group.MIRROR, Group.MODEL, Group.WORLD)
 
 
+COMPUTE, BUBBLE = "compute", "bubble"
+CAUSES = (COMPUTE, "tp", "cp", "ep", "dp", "pp", BUBBLE)  # the parts of a time breakdown
 _CAUSES = {Group.EMBEDDING: "pp", Group.ETP: "tp", Group.MIRROR: "dp", Group.MODEL: "pp", Group.WORLD: "dp"}
 
 # The axes along which the members of a group differ inside a stage. The experts have a grid of their own.

@@ -9,6 +9,7 @@ import numpy as np
 
 from simfront.arrays import Floats, Ints, freeze
 from simfront.diagnostics import Diagnostic
+from simfront.hardware import Accelerator
 from simfront.workload.layout import Group, Layout
 from simfront.workload.rows import FORWARD, INPUT_GRADIENT, PHASES, WEIGHT_GRADIENT, Op, Row
 from simfront.workload.schedules.base import Pass, Schedule, Turn, Work
@@ -39,6 +40,13 @@ class Collective:
     stream: Stream = Stream.GRADIENTS  # if it does not block
     cover_s: float = 0.0  # if it does: the end of its cell's compute that runs beside it, and not before it
     spread: Spread | None = None
+
+
+class Stops(NamedTuple):
+    """The cells of a block that wait or call."""
+
+    cells: list[tuple[float, int, int, int]]  # the compute that leads up to one, its wait and its call, and the cell
+    last_s: float  # compute after the last
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -90,6 +98,13 @@ class Table:
             cells.append(pieces[side][at][1:] if at and other_called[side] else pieces[side][at])
             other_called |= {side: False} | ({1 - side: True} if at < len(pieces[side]) - 1 else {})
         return np.concatenate(cells)
+
+    def stops(self, cells: Block) -> Stops:
+        call, wait = self.call[cells], np.full(len(cells), NO_WAIT) if self.wait is None else self.wait[cells]
+        at = np.flatnonzero((call != NO_CALL) | (wait != NO_WAIT))
+        compute_s = np.add.reduceat(np.append(self.compute_s[cells], 0), np.append(0, at + 1)).tolist()
+        columns = (column[at].tolist() for column in (wait, call, cells))
+        return Stops(list(zip(compute_s, *columns, strict=False)), compute_s[-1])
 
     def lines_of(self, calls: Sequence[int]) -> list[int]:
         """Return the file lines on which any of these collectives is called."""
@@ -168,6 +183,7 @@ class Program:
     file: str | None = None
     tokens: int | None = None
     time_at_peak_s: float | None = None  # the model's FLOPs over the peak rate of all its GPUs
+    gpu: Accelerator | None = None  # that the times and the memory are for
     memory: tuple[StageMemory, ...] = ()
     diagnostics: tuple[Diagnostic, ...] = ()
 

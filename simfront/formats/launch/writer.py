@@ -4,8 +4,6 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from simfront.diagnostics import refuse
 from simfront.formats.launch.reader import read_script
@@ -123,10 +121,7 @@ def _kernels(setup: Setup) -> _Words:
 
 
 def _lost(setup: Setup, flags: str) -> str:
-    with TemporaryDirectory() as folder:
-        script = Path(folder, "launch.sh")
-        script.write_text(f"python pretrain_gpt.py {flags}\n", encoding="utf-8")
-        read = read_script(Text(script), {"gpus": setup.job.gpus})
+    read = read_script(Text.of("launch.sh", [f"python pretrain_gpt.py {flags}\n"]), {"gpus": setup.job.gpus})
     back = resolve(
         replace(read, gpus=setup.job.gpus, gpu=setup.job.gpu), replace(setup.context, shape=None, measured_s={})
     )

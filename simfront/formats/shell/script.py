@@ -57,12 +57,8 @@ class Script:
 
 def read_shell(text: Text, environment: Mapping[str, Traced] | None = None) -> Script:
     """Return what a script would start when given no arguments and only this environment."""
-    pieces, size = [], 0
-    for at, line in text.lines():
-        if (size := size + len(line)) > _LONGEST:
-            message = f"the script has over {_LONGEST:,} characters, which is the limit"
-            raise refuse("too-large", message, "check that this is the launch script", text.name, [at])
-        pieces.append(Traced.at(MARK.sub("\ufffd", line), at))
+    lines = text.lines_up_to(_LONGEST, "check that this is the launch script")
+    pieces = [Traced.at(MARK.sub("\ufffd", line), at) for at, line in lines]
     walk = _Walk(environment or {})
     try:
         with suppress(_JumpError):

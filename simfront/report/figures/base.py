@@ -6,17 +6,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from simfront.phrases import printable
+from simfront.report.colours import INK, PALE
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
 
 Spec = dict[str, Any]
 
-# Okabe and Ito's colours, which most colour-blind readers can tell apart.
-BLUE, SKY, GREEN, ORANGE, RED, PINK = "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d55e00", "#cc79a7"
-INK, GREY, PALE = "#1f2933", "#9aa5b1", "#e4e7eb"
-SERIES = (BLUE, ORANGE, GREEN, PINK, RED, SKY, INK, GREY)
-HEAT = ("#fee391", "#fec44f", "#fe9929", "#f16913", "#d7301f", "#a50f15", "#7a0177", "#3f007d")
 FONT = "system-ui, sans-serif"
 _NOTE_WIDTH, _NOTE_HEIGHT = 130, 17
 

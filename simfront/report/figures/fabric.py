@@ -10,10 +10,14 @@ import numpy as np
 from simfront.arrays import Floats
 from simfront.cluster.model import Cluster
 from simfront.phrases import plural, printable
+from simfront.report import colours
 from simfront.report.figures import base
 from simfront.report.figures.base import Figure, Spec
-from simfront.report.terminal.cluster import tier_names
 from simfront.report.views.sketch import BOX_HEIGHT, WIDTH, Box, Bundle, Sketch, sketches
+from simfront.report.words import (
+    cluster_title,
+    tier_names,
+)
 from simfront.units import format_bit_rate
 
 _TITLE, _IDLE = 24, "#d3d9df"
@@ -31,8 +35,11 @@ def fabric(cluster: Cluster, utilization: Floats | None = None) -> Figure:
     for bundle in bundles:
         name, colour = kinds[bundle.tier, bundle.rate_bytes_per_s]
         if utilization is not None:
-            name, colour = "", base.HEAT[round(bundle.load / most * (len(base.HEAT) - 1))] if bundle.load else _IDLE
-        series[bundle.load and base.HEAT.index(colour) + 1, name, colour, _thickness(bundle)].append(bundle)
+            name, colour = (
+                "",
+                colours.HEAT[round(bundle.load / most * (len(colours.HEAT) - 1))] if bundle.load else _IDLE,
+            )
+        series[bundle.load and colours.HEAT.index(colour) + 1, name, colour, _thickness(bundle)].append(bundle)
 
     data: list[Spec] = []
     for (_, name, colour, width), some in sorted(series.items()):
@@ -55,7 +62,7 @@ def fabric(cluster: Cluster, utilization: Floats | None = None) -> Figure:
     if most:
         bar = {"title": {"text": "utilization"}, "tickformat": ".3~%", "thickness": 14, "len": 220, "lenmode": "pixels"}
         marker |= {"color": [bundle.load for bundle in bundles], "cmin": 0, "cmax": most, "colorbar": bar}
-        marker |= {"colorscale": base.scale(base.HEAT), "opacity": 1, "size": 0.1}
+        marker |= {"colorscale": base.scale(colours.HEAT), "opacity": 1, "size": 0.1}
         notes.append("A line has the colour of its busiest link, as a mean over the iteration. Grey carried nothing.")
     data.append(_points(middles, texts) | {"mode": "markers", "marker": marker})
     labels = {"mode": "text", "text": ["<br>".join(box.lines) for box in boxes], "textfont": {"size": 11}}
@@ -76,7 +83,7 @@ def fabric(cluster: Cluster, utilization: Floats | None = None) -> Figure:
 
 
 def svg(cluster: Cluster) -> Iterator[str]:
-    title = f"{cluster.name}: {cluster.gpus:,} x {cluster.gpu or 'GPU'}"
+    title = cluster_title(cluster.name, cluster.gpus, cluster.gpu)
     titles, boxes, bundles, height = _stacked(sketches(cluster.graph))
     kinds, top = _kinds(bundles, cluster.gpu), height + 2 * _TITLE
     size = f"-10 0 {WIDTH + 20} {top + _TITLE * (len(kinds) // 4 + 1.5):g}"
@@ -92,7 +99,8 @@ def svg(cluster: Cluster) -> Iterator[str]:
     for box in boxes:
         place = f'x="{box.x - box.width / 2:.1f}" y="{top - box.y - BOX_HEIGHT / 2:g}"'
         yield f'<g text-anchor="middle"><title>{box.name}</title>'
-        yield f'<rect {place} width="{box.width:.1f}" height="{BOX_HEIGHT}" fill="{_fill(box)}" stroke="{base.GREY}"/>'
+        paint = f'fill="{_fill(box)}" stroke="{colours.GREY}"'
+        yield f'<rect {place} width="{box.width:.1f}" height="{BOX_HEIGHT}" {paint}/>'
         for text, down in zip(box.lines, (-3, 11), strict=True):
             yield f'<text x="{box.x:.1f}" y="{top - box.y + down:g}">{text}</text>'
         yield "</g>\n"
@@ -118,10 +126,10 @@ def _kinds(bundles: list[Bundle], gpu: str | None) -> dict[tuple[str, float | No
     """Name and colour each tier and rate. Of too many rates, the tiers alone are told apart."""
     tiers, kinds = tier_names(gpu), list(dict.fromkeys((bundle.tier, bundle.rate_bytes_per_s) for bundle in bundles))
     kinds.sort(key=lambda kind: (list(tiers).index(kind[0]), kind[1] or 0))
-    with_rates = len(kinds) <= len(base.SERIES)
+    with_rates = len(kinds) <= len(colours.SERIES)
     names = [tiers[tier] + f", {_rate(rate)}" * with_rates for tier, rate in kinds]
-    colours = dict(zip(dict.fromkeys(names), base.SERIES, strict=False))
-    return {kind: (name, colours[name]) for kind, name in zip(kinds, names, strict=True)}
+    chosen = dict(zip(dict.fromkeys(names), colours.SERIES, strict=False))
+    return {kind: (name, chosen[name]) for kind, name in zip(kinds, names, strict=True)}
 
 
 def _thickness(bundle: Bundle) -> float:
@@ -152,5 +160,5 @@ def _rectangle(box: Box) -> Spec:
         "type": "rect",
         "layer": "below",
         "fillcolor": _fill(box),
-        "line": {"color": base.GREY, "width": 1},
+        "line": {"color": colours.GREY, "width": 1},
     } | corners

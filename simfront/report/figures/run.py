@@ -6,46 +6,45 @@ from functools import cached_property
 import numpy as np
 
 from simfront.arrays import Floats
-from simfront.cluster.model import Cluster
 from simfront.diagnostics import refuse
-from simfront.engine.outcome import Outcome
-from simfront.hardware import accelerator
 from simfront.phrases import quote, suggest
+from simfront.report import colours
 from simfront.report.figures import base
 from simfront.report.figures.base import Figure, Spec
 from simfront.report.figures.fabric import fabric
 from simfront.report.figures.timeline import timeline
-from simfront.report.plots import CAUSES
-from simfront.report.terminal.cluster import tier_names
+from simfront.report.simulated import Simulated
 from simfront.report.views import load, matrix
 from simfront.report.views.activity import Activity
+from simfront.report.words import (
+    CAUSE_NAMES,
+    causes,
+    tier_names,
+)
 from simfront.units import format_time
-from simfront.workload.program import Program
 
 _INTERVALS, _MOST_BLOCKS, _RANKS_IN_DETAIL = 500, 128, 64
-_MEMORY = {"weights": base.BLUE, "gradients": base.SKY, "optimizer": base.GREEN, "activations": base.ORANGE}
+_MEMORY = {"weights": colours.BLUE, "gradients": colours.SKY, "optimizer": colours.GREEN, "activations": colours.ORANGE}
 _BLUES = ("#c6dbef", "#6baed6", "#2171b5", "#08306b")
 
 
 class RunFigures:
-    def __init__(self, program: Program, cluster: Cluster, outcome: Outcome, utilization: Floats) -> None:
-        assert outcome.record is not None
-        self.program, self.cluster, self._outcome, self._utilization = program, cluster, outcome, utilization
-        self._record = outcome.record
+    def __init__(self, run: Simulated) -> None:
+        self.run = run
 
     @cached_property
     def activity(self) -> Activity:
-        return Activity(self.program, self._record)
+        return Activity(self.run.program, self.run.record)
 
     @cached_property
     def tiers(self) -> list[load.Tier]:
-        return load.tiers(self.cluster.graph, self._utilization)
+        return load.tiers(self.run.cluster.graph, self.run.utilization)
 
     def named(self, name: str) -> Figure:
         makers: dict[str, Callable[[], Figure]] = {
             "breakdown": self._breakdown,
             "timeline": lambda: timeline(self.activity),
-            "fabric": lambda: fabric(self.cluster, self._utilization),
+            "fabric": lambda: fabric(self.run.cluster, self.run.utilization),
             "link_load": self._link_load,
             "traffic": self._traffic,
             "memory": self._memory,
@@ -55,18 +54,18 @@ class RunFigures:
         return makers[name]()
 
     def _breakdown(self) -> Figure:
-        total_s = self._outcome.iteration_s
-        parts = {cause: time_s for cause, time_s in self._outcome.breakdown_s.items() if time_s > 1e-12 * total_s}
+        total_s = self.run.outcome.iteration_s
+        parts = causes(self.run.outcome.breakdown_s, total_s)
         factor, unit = base.time_unit(total_s)
         bars = {
             "type": "bar",
             "orientation": "h",
-            "y": [CAUSES[cause][0] for cause in parts],
+            "y": [CAUSE_NAMES[cause] for cause in parts],
             "x": np.array(list(parts.values())) * factor,
             "text": [f"{format_time(time_s)} ({time_s / total_s:.1%})" for time_s in parts.values()],
             "textposition": "outside",
             "cliponaxis": False,
-            "marker": {"color": [CAUSES[cause][1] for cause in parts]},
+            "marker": {"color": [colours.OF_CAUSE[cause] for cause in parts]},
             "hoverinfo": "skip",
         }
         layout = base.layout(
@@ -78,7 +77,7 @@ class RunFigures:
         return Figure("Where the time goes", [bars], layout, [note])
 
     def _link_load(self) -> Figure:
-        title, graph, names = "Link load over time", self.cluster.graph, tier_names(self.cluster.gpu)
+        title, graph, names = "Link load over time", self.run.cluster.graph, tier_names(self.run.cluster.gpu)
         edges, courses = load.courses(self.activity, graph, self.tiers, _INTERVALS)
         if not courses:
             return Figure(title, [], base.layout(100), ["No link carried traffic."])
@@ -96,8 +95,8 @@ class RunFigures:
             place = {"x": 0, "y": top, "xref": "paper", "yref": "paper", "xanchor": "left", "yanchor": "bottom"}
             layout["annotations"].append(place | {"text": text, "showarrow": False})
             for name, values, style in (
-                ("the tier's busiest link", busiest, {"line": {"color": base.RED, "width": 1, "shape": "hv"}}),
-                ("mean of the links in use", mean, {"line": {"color": base.BLUE, "width": 1, "shape": "hv"}}),
+                ("the tier's busiest link", busiest, {"line": {"color": colours.RED, "width": 1, "shape": "hv"}}),
+                ("mean of the links in use", mean, {"line": {"color": colours.BLUE, "width": 1, "shape": "hv"}}),
             ):
                 series = {"x": edges * factor, "y": np.append(values, values[-1]), "yaxis": f"y{number}"}
                 legend = {"name": name, "legendgroup": name, "showlegend": not at, "hovertemplate": "%{y:.1%}"}
@@ -108,27 +107,33 @@ class RunFigures:
             "evenly from its start to its end, so calls that contend can add up to over 100%.",
             *self.activity.limits(),
         ]
-        if any(site.part < 1 for site in self._record.sites.every):
+        if any(site.part < 1 for site in self.run.record.sites.every):
             notes.append(
                 "Where the groups of a stage call at different times, each call is spread over all their links."
             )
         return Figure(title, data, layout, notes)
 
     def _traffic(self) -> Figure:
-        title, ranks = "Traffic matrix", self.program.layout.world_size
+        title, ranks = "Traffic matrix", self.run.program.layout.world_size
         block = matrix.block_size(ranks, _MOST_BLOCKS)
-        whole = matrix.traffic(self.program, self._record, block, ranks)
+        whole = matrix.traffic(self.run.program, self.run.record, block, ranks)
         if not whole.any():
             return Figure(title, [], base.layout(100), ["No rank sent anything through a link."])
         panels = [(whole, block, f"all ranks, in blocks of {block:,}" if block > 1 else "all ranks")]
         if block > 1:
-            detail = matrix.traffic(self.program, self._record, 1, _RANKS_IN_DETAIL)
+            detail = matrix.traffic(self.run.program, self.run.record, 1, _RANKS_IN_DETAIL)
             panels += [(detail, 1, f"the first {_RANKS_IN_DETAIL} ranks")] * bool(detail.any())
         data, layout = [], base.layout(500)
         for at, (sent, size, words) in enumerate(panels):
             number, left = str(at + 1) * bool(at), 0.54 * at
             data.append(_heatmap(sent, size, left + 0.39) | {"xaxis": f"x{number}", "yaxis": f"y{number}"})
-            frame = {"showgrid": False, "showline": True, "mirror": True, "linecolor": base.GREY, "constrain": "domain"}
+            frame = {
+                "showgrid": False,
+                "showline": True,
+                "mirror": True,
+                "linecolor": colours.GREY,
+                "constrain": "domain",
+            }
             layout[f"xaxis{number}"] = base.axis(
                 f"receiver: {words}", domain=[left, left + 0.39], anchor=f"y{number}", **frame
             )
@@ -143,7 +148,7 @@ class RunFigures:
         return Figure(title, data, layout, [note])
 
     def _memory(self) -> Figure:
-        title, stages = "Memory by stage", self.program.memory
+        title, stages = "Memory by stage", self.run.program.memory
         if not stages:
             return Figure(title, [], base.layout(100), ["A SimAI workload file does not tell memory; a job does."])
         data: list[Spec] = [
@@ -158,10 +163,14 @@ class RunFigures:
             for part, colour in _MEMORY.items()
         ]
         ends = [-0.5, len(stages) - 0.5]
-        if capacity_bytes := _capacity_bytes(self.cluster.gpu):
-            line = {"type": "scatter", "mode": "lines", "line": {"color": base.RED, "dash": "dash"}, "hoverinfo": "y"}
-            name = f"{base.label(self.cluster.gpu or '')}'s memory"
-            data.append(line | {"name": name, "x": ends, "y": [capacity_bytes / 2**30] * 2})
+        if gpu := self.run.program.gpu:
+            line = {
+                "type": "scatter",
+                "mode": "lines",
+                "line": {"color": colours.RED, "dash": "dash"},
+                "hoverinfo": "y",
+            }
+            data.append(line | {"name": f"{gpu.name}'s memory", "x": ends, "y": [gpu.memory_bytes / 2**30] * 2})
         xaxis = base.axis("stage", range=ends, dtick=-(-len(stages) // 32))
         layout = base.layout(320, barmode="stack", xaxis=xaxis, yaxis=base.axis("GiB"))
         return Figure(title, data, layout, ["The peak on each stage's fullest rank."])
@@ -186,10 +195,3 @@ def _heatmap(sent: Floats, block: int, bar_at: float) -> Spec:
         "hoverongaps": False,
         "hovertemplate": f"{which} %{{y:,d}} to {which} %{{x:,d}}: %{{customdata:.3s}}B",
     }
-
-
-def _capacity_bytes(gpu: str | None) -> int | None:
-    try:
-        return accelerator(gpu or "").memory_bytes
-    except ValueError:  # A topology file may name any type, or none.
-        return None

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from simfront.arrays import Floats
+from simfront.report import colours
 from simfront.report.figures import base
 from simfront.report.figures.base import Figure, Spec
-from simfront.report.plots import CAUSES
 from simfront.report.views.activity import BLOCKING, OUTSIDE, PAIRED, PASSES, STREAMS, Activity, Span
+from simfront.report.words import CAUSE_NAMES
 from simfront.units import format_time
 from simfront.workload.schedules.base import Work
 
@@ -22,7 +23,7 @@ _COLOURS = {  # None is a colour of communication.
     PASSES[Work.INPUTS]: "#1d2260",
     PASSES[Work.WEIGHTS]: "#b08d6a",
     PAIRED: "#8a70c8",
-    OUTSIDE: base.GREY,
+    OUTSIDE: colours.GREY,
     _MERGED: "#7c88cc",
 }
 _Marks = dict[tuple[str, str], list[tuple[float, Floats, Floats]]]  # by cause and name: a height, starts and ends
@@ -145,7 +146,7 @@ def _strips(marks: _Marks, gap_s: float, strip: int, factor: float, unit: str) -
         yield {
             "type": "scatter",
             "mode": "lines",
-            "name": CAUSES[cause][0],
+            "name": CAUSE_NAMES[cause],
             "legendgroup": cause,
             "showlegend": cause not in in_legend,
             "x": x,
@@ -153,7 +154,7 @@ def _strips(marks: _Marks, gap_s: float, strip: int, factor: float, unit: str) -
             "customdata": length,
             "line": {"width": 0, "shape": "hv", "simplify": False},
             "fill": "toself",
-            "fillcolor": CAUSES[cause][1],
+            "fillcolor": colours.OF_CAUSE[cause],
             "hoveron": "points",
             "hovertemplate": f"{base.label(name)}<br>%{{customdata:.4~r}} {unit}",
         }

@@ -11,7 +11,7 @@ import numpy as np
 
 from simfront.phrases import printable
 from simfront.report.figures.base import Figure
-from simfront.report.terminal.page import Document, sentence
+from simfront.report.words import Document, sentence
 
 _MOST_ROWS, _MOST_TABLE_BYTES, _LONGEST_CELL, _LONGEST_UNWRAPPED = 2000, 500_000, 600, 40
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from simfront.cluster.model import Cluster
 from simfront.report.figures.fabric import fabric
 from simfront.report.pages.builder import Column, Page
-from simfront.report.terminal.cluster import cluster_facts, tier_names
+from simfront.report.words import cluster_facts, tier_names
 from simfront.units import format_bit_rate, format_time
 
 _COLUMNS = (

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
-from simfront.phrases import plural
 from simfront.report.figures.run import RunFigures
 from simfront.report.pages.builder import Column, Page
-from simfront.report.terminal.cluster import tier_names
-from simfront.report.terminal.page import Document, degrees
+from simfront.report.words import (
+    Document,
+    run_plan,
+    tier_names,
+)
 from simfront.units import format_size, format_time
 
 _COUNT, _SHARE = "{:,}".format, "{:.1%}".format
@@ -35,8 +37,7 @@ _TIERS = (
 
 
 def report(result: Document, figures: RunFigures) -> Iterator[str]:
-    about = f"{plural(result['gpus'], 'GPU')}, {degrees(result['parallelism'])}; profile {result['profile']}"
-    page = Page(f"{result['workload']} on {result['cluster']}", about)
+    page = Page(f"{result['workload']} on {result['cluster']}", run_plan(result))
 
     def show(name: str) -> None:
         figure = figures.named(name)
@@ -79,13 +80,13 @@ def _facts(result: Document, figures: RunFigures) -> Iterator[tuple[str, str]]:
         yield "MFU", _SHARE(result["mfu"])
         yield "peak memory a GPU", format_size(result["peak_memory_bytes"])
     if (link := result["bottleneck"])["link"]:
-        yield f"busiest link ({tier_names(figures.cluster.gpu)[link['tier']]})", _SHARE(link["utilization"])
+        yield f"busiest link ({tier_names(figures.run.cluster.gpu)[link['tier']]})", _SHARE(link["utilization"])
     if warnings := sum(found["severity"] != "note" for found in result["diagnostics"]):
         yield "warnings, listed below", str(warnings)
 
 
 def _tiers(result: Document, figures: RunFigures) -> Iterator[tuple[object, ...]]:
     for tier in figures.tiers:
-        busiest = figures.cluster.graph.link_name(tier.busiest) if tier.most else None
-        name, payload = tier_names(figures.cluster.gpu)[tier.name], tier.bytes_per_s * result["iteration_time_s"]
+        busiest = figures.run.cluster.graph.link_name(tier.busiest) if tier.most else None
+        name, payload = tier_names(figures.run.cluster.gpu)[tier.name], tier.bytes_per_s * result["iteration_time_s"]
         yield name, tier.links, len(tier.used), payload, tier.mean, tier.most, busiest

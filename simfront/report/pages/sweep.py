@@ -7,12 +7,19 @@ from numbers import Real
 import numpy as np
 
 from simfront.phrases import plural
+from simfront.report import colours
 from simfront.report.figures import base
 from simfront.report.figures.base import Figure, Spec
 from simfront.report.pages.builder import Column, Page
-from simfront.report.plots import CAUSES, label
-from simfront.report.terminal.page import Document
+from simfront.report.views import points
+from simfront.report.words import (
+    CAUSE_NAMES,
+    Document,
+    label,
+    point_name,
+)
 from simfront.units import format_size, format_time
+from simfront.workload.layout import CAUSES
 
 _TIME, _MEMORY = "iteration_time_s", "peak_memory_bytes"
 _FASTEST, _MOST_POINTS = 15, 2000
@@ -42,7 +49,7 @@ def sweep_page(sweep: Document) -> Iterator[str]:
     best = [("fastest", format_time(row[_TIME])) for row in timed[:1]]
     page.facts([*best, *((status, f"{count:,}") for status, count in counts.items())])
     if timed and axes:
-        page.note(f"The fastest has {_name(timed[0], axes)}.")
+        page.note(f"The fastest has {point_name(timed[0], axes)}.")
     if timed and all(f"{cause}_s" in columns for cause in CAUSES):
         page.section("The fastest")
         page.figure(_breakdown(timed[:_FASTEST], axes))
@@ -66,14 +73,8 @@ def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def _name(row: Document, axes: list[str]) -> str:
-    return ", ".join(f"{name} {label(row[name])}" for name in axes)
-
-
 def _names(rows: list[Document], axes: list[str]) -> list[str]:
-    """Name rows by the axes in which they differ."""
-    telling = [name for name in axes if len({label(row[name]) for row in rows}) > 1] or axes
-    return [base.label(_name(row, telling), 110) for row in rows]
+    return [base.label(name, 110) for name in points.names(rows, axes)]
 
 
 def _breakdown(rows: list[Document], axes: list[str]) -> Figure:
@@ -82,12 +83,12 @@ def _breakdown(rows: list[Document], axes: list[str]) -> Figure:
         {
             "type": "bar",
             "orientation": "h",
-            "name": name,
+            "name": CAUSE_NAMES[cause],
             "x": np.array([row[f"{cause}_s"] * factor for row in rows]),
-            "marker": {"color": colour},
-            "hovertemplate": f"{name}: %{{x:.4~r}} {unit}",
+            "marker": {"color": colours.OF_CAUSE[cause]},
+            "hovertemplate": f"{CAUSE_NAMES[cause]}: %{{x:.4~r}} {unit}",
         }
-        for cause, (name, colour) in CAUSES.items()
+        for cause in CAUSES
         if any(row[f"{cause}_s"] for row in rows)
     ]
     ticks = {"tickvals": list(range(len(rows))), "ticktext": _names(rows, axes), "ticklabelstandoff": 6}
@@ -105,7 +106,7 @@ def _front(timed: list[Document], axes: list[str]) -> Figure:
     rows = timed[:_MOST_POINTS]
     factor, unit = base.time_unit(rows[0][_TIME])
     memory, times = (np.array([row[key] for row in rows], float) for key in (_MEMORY, _TIME))
-    unbeaten = memory < np.minimum.accumulate(np.append(np.inf, memory[:-1]))
+    unbeaten = points.unbeaten(times, memory)
     names = np.array(_names(rows, axes))
     data = [
         {
@@ -120,8 +121,8 @@ def _front(timed: list[Document], axes: list[str]) -> Figure:
             "hovertemplate": f"%{{hovertext}}<br>%{{y:.4~r}} {unit}, %{{x:.3~r}} GiB",
         }
         for name, chosen, mode, colour in (
-            ("the others", ~unbeaten, "markers", base.GREY),
-            ("unbeaten in both", unbeaten, "lines+markers", base.BLUE),
+            ("the others", ~unbeaten, "markers", colours.GREY),
+            ("unbeaten in both", unbeaten, "lines+markers", colours.BLUE),
         )
     ]
     layout = base.layout(380, xaxis=base.axis("peak memory a GPU (GiB)"), yaxis=base.axis(f"iteration time ({unit})"))

@@ -1,7 +1,8 @@
 """Measured beside expected, the verdict, and the fitted constants."""
 
 from simfront.phrases import plural
-from simfront.report.terminal.page import Document, Page
+from simfront.report.terminal.page import Page
+from simfront.report.words import Document
 from simfront.units import format_size, format_time
 
 _VERDICTS = {True: "looks healthy", False: "does not look healthy", None: "cannot be judged from these logs"}

@@ -1,63 +1,22 @@
 """The summaries of a cluster, and of the families."""
 
-from simfront.cluster.boards import WIRING_WORDS
-from simfront.phrases import plural, spans
-from simfront.report.terminal.page import Document, Page
-from simfront.units import format_bit_rate, format_byte_rate, format_time
-
-TIERS = {
-    "nvlink": "NVLink",
-    "nic": "GPU to ToR",
-    "aggregation": "ToR to aggregation",
-    "core": "core",
-    "pcie": "PCIe",
-    "socket": "between sockets",
-    "memory": "host memory",
-}
-
-
-def tier_names(gpu: str | None) -> dict[str, str]:
-    """Name the tiers as this accelerator's maker does."""
-    gpu = gpu or ""
-    fast = "HCCS" if gpu.startswith("Ascend") else "Infinity Fabric" if gpu.startswith("MI") else TIERS["nvlink"]
-    return TIERS | {"nvlink": fast, "nic": "NIC to ToR"}
-
-
-def cluster_facts(cluster: Document) -> list[tuple[str, str]]:
-    wiring = f", joined by {WIRING_WORDS[key]}" if (key := cluster["host"]["wiring"]) in WIRING_WORDS else ""
-    facts = [
-        ("hosts", f"{cluster['hosts']:,} of {plural(cluster['gpus_per_host'], 'GPU')}{wiring}"),
-        ("switches", f"{cluster['switches']:,}, and {plural(cluster['nvswitches'], 'NVSwitch', 'NVSwitches')}"),
-        ("links", f"{cluster['links']:,}"),
-        ("routing", cluster["routing"]),
-    ]
-    for key, label in (("oversubscription", "ToR"), ("core_oversubscription", "core")):
-        if cluster[key] is not None:
-            spare = " (more capacity up than down)" if cluster[key] < 1 else ""
-            facts.append((f"{label} oversubscription", f"{cluster[key]:.4g}:1{spare}"))
-    if fitted := [f"{key} {value:.4g}" for key, value in cluster["calibration"].items() if value is not None]:
-        facts.append(("calibration", ", ".join(fitted)))
-    return facts
+from simfront.phrases import spans
+from simfront.report.terminal.page import Page
+from simfront.report.words import (
+    Document,
+    cable_cells,
+    cluster_facts,
+    cluster_title,
+)
+from simfront.units import format_bit_rate, format_byte_rate
 
 
 def show_cluster(cluster: Document) -> None:
     page, host = Page(), cluster["host"]
-    page.line(f"{cluster['name']}: {cluster['gpus']:,} x {cluster['gpu'] or 'GPU'}", "bold")
+    page.line(cluster_title(cluster["name"], cluster["gpus"], cluster["gpu"]), "bold")
     page.table("lL", None, cluster_facts(cluster))
     page.heading("Links")
-    page.table(
-        "lrrr",
-        ("tier", "count", "rate", "latency"),
-        (
-            (
-                tier_names(cluster["gpu"])[kind["tier"]],
-                f"{kind['links']:,}",
-                format_bit_rate(kind["rate_bytes_per_s"]),
-                format_time(kind["latency_s"]),
-            )
-            for kind in cluster["tiers"]
-        ),
-    )
+    page.table("lrrr", ("tier", "count", "rate", "latency"), cable_cells(cluster))
     _show_pairs(page, host)
     _show_nics(page, host)
     page.diagnostics(cluster["diagnostics"])

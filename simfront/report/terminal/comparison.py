@@ -1,7 +1,7 @@
 """Two results side by side."""
 
-from simfront.report.explanation import CAUSE_NAMES
-from simfront.report.terminal.page import Document, Page
+from simfront.report.terminal.page import Page
+from simfront.report.words import CAUSE_NAMES, Document
 from simfront.units import format_time
 
 _FIGURES = ("A", "B", "B - A", "")

@@ -1,12 +1,15 @@
 """The summary of an explanation."""
 
-from simfront.report.terminal.cluster import TIERS
-from simfront.report.terminal.page import Document, Page
+from simfront.report.terminal.page import Page
 from simfront.report.terminal.result import show_causes
+from simfront.report.words import (
+    Document,
+    link_words,
+)
 from simfront.units import format_time
 
 
-def show_explanation(found: Document) -> None:
+def show_explanation(found: Document, gpu: str | None) -> None:
     page, total_s = Page(), found["iteration_time_s"]
     for sentence in found["summary"].replace(". ", ".\n").splitlines():
         page.line(sentence, "bold")
@@ -22,9 +25,7 @@ def show_explanation(found: Document) -> None:
                 bound["name"],
                 f"{bound['op']} on {bound['group']}",
                 format_time(bound["exposed_s"]),
-                f"{bound['link']} ({TIERS[bound['tier']]}), {bound['utilization']:.0%} busy"
-                if bound["link"]
-                else "latency",
+                f"{link_words(bound, gpu)}, {bound['utilization']:.0%} busy" if bound["link"] else "latency",
             )
             for bound in found["bounds"]
         )

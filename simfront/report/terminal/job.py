@@ -3,7 +3,8 @@
 from collections import defaultdict
 
 from simfront.phrases import plural, spans
-from simfront.report.terminal.page import Document, Page, degrees
+from simfront.report.terminal.page import Page
+from simfront.report.words import Document, degrees
 from simfront.units import format_size, format_time
 
 _MEMORY = ("weights", "gradients", "optimizer", "activations", "total", "host")

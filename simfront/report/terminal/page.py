@@ -1,16 +1,13 @@
-"""Lines and tables on the terminal."""
+"""Lines and tables on the terminal. rich is slow to import, and `--json` does without it."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
-from rich.text import Text
+from simfront.phrases import printable
+from simfront.report.words import Document, sentence
 
-from simfront.phrases import printable, spans
-
-Document = dict[str, Any]
+if TYPE_CHECKING:
+    from rich.console import RenderableType
 
 _LOG_WIDTH = 120
 
@@ -19,11 +16,15 @@ class Page:
     """Prints text as text: nothing in it is taken for markup or for a control code."""
 
     def __init__(self) -> None:
+        from rich.console import Console
+
         self._console = Console(highlight=False)
         if not self._console.is_terminal:
             self._console.width = _LOG_WIDTH
 
     def line(self, text: str, style: str = "") -> None:
+        from rich.text import Text
+
         self._print(Text(printable(text), style), soft_wrap=True)
 
     def heading(self, text: str) -> None:
@@ -32,6 +33,10 @@ class Page:
 
     def table(self, align: str, header: Sequence[str] | None, rows: Iterable[Sequence[str]]) -> None:
         """`align` has an l or an r for each column; a capital L marks one that may wrap."""
+        from rich.padding import Padding
+        from rich.table import Table
+        from rich.text import Text
+
         table = Table(box=None, show_header=header is not None, header_style="dim", pad_edge=False)
         for index, side in enumerate(align):
             justify = "right" if side == "r" else "left"
@@ -40,7 +45,7 @@ class Page:
             table.add_row(*(Text(printable(cell)) for cell in row))
         self._print(Padding.indent(table, 2))
 
-    def _print(self, content: Text | Padding, *, soft_wrap: bool = False) -> None:
+    def _print(self, content: "RenderableType", *, soft_wrap: bool = False) -> None:
         with self._console.capture() as captured:
             self._console.print(content, soft_wrap=soft_wrap)
         print("\n".join(line.rstrip() for line in captured.get().splitlines()))
@@ -49,12 +54,3 @@ class Page:
         if diagnostics:
             self.heading("Assumptions and warnings")
             self.table("lL", None, ((found["severity"], sentence(found)) for found in diagnostics))
-
-
-def sentence(found: Document) -> str:
-    place = f"{found['file'].rpartition('/')[2]}:{spans(found['lines'])}: " if found["lines"] else ""
-    return f"{place}{found['message']}" + (f" ({found['help']})" if found["help"] else "")
-
-
-def degrees(parallelism: dict[str, int]) -> str:
-    return ", ".join(f"{name} {size}" for name, size in parallelism.items() if size > 1) or "no parallelism"

@@ -1,16 +1,22 @@
 """The summary of a run."""
 
 from simfront.phrases import plural
-from simfront.report.explanation import CAUSE_NAMES
-from simfront.report.terminal.cluster import TIERS
-from simfront.report.terminal.page import Document, Page, degrees
-from simfront.units import format_size, format_time
+from simfront.report.terminal.page import Page
+from simfront.report.words import (
+    CAUSE_NAMES,
+    Document,
+    call_cells,
+    causes,
+    link_words,
+    run_facts,
+)
+from simfront.units import format_time
 
 _COSTLIEST = 8
 _BAR_WIDTH = 30
 
 
-def show_jobs(document: Document) -> None:
+def show_jobs(document: Document, gpu: str | None) -> None:
     page = Page()
     page.line(f"{plural(len(document['jobs']), 'job')} on {document['jobs'][0]['cluster']}", "bold")
     rows = (
@@ -26,23 +32,14 @@ def show_jobs(document: Document) -> None:
     page.table("rLrrrr", ("job", "workload", "GPUs", "alone", "together", ""), rows)
     for number, job in enumerate(document["jobs"], 1):
         page.heading(f"Job {number}")
-        show_result(job)
+        show_result(job, gpu)
 
 
-def show_result(result: Document) -> None:
+def show_result(result: Document, gpu: str | None) -> None:
     page, total_s = Page(), result["iteration_time_s"]
     page.line(f"Iteration time: {format_time(total_s)}", "bold")
-    page.line(
-        f"{result['workload']} on {result['cluster']}: {plural(result['gpus'], 'GPU')}, "
-        f"{degrees(result['parallelism'])}; profile {result['profile']}"
-    )
-    if result["slowdown"] is not None:
-        healthy = format_time(result["healthy_time_s"])
-        page.line(f"{result['slowdown'] - 1:+.2%} against the healthy {healthy}, with {', '.join(result['faults'])}")
-    if result["mfu"] is not None:
-        memory = format_size(result["peak_memory_bytes"])
-        page.line(f"{result['tokens_per_s']:,.0f} tokens/s, MFU {result['mfu']:.1%}, peak memory {memory} a GPU")
-
+    for line in run_facts(result):
+        page.line(line)
     show_causes(
         page, "Where it goes (communication counts only where it is waited for)", result["breakdown_s"], total_s
     )
@@ -52,24 +49,13 @@ def show_result(result: Document) -> None:
         page.table(
             "LLlrrrr",
             ("name", "op", "group", "size", "calls", "each", "bus GB/s"),
-            (
-                (
-                    entry["name"],
-                    entry["op"],
-                    f"{entry['group']} {entry['ranks']}",
-                    format_size(entry["bytes"]),
-                    f"{entry['count']:,}",
-                    format_time(entry["time_s"]),
-                    f"{entry['busbw_bytes_per_s'] / 1e9:,.1f}",
-                )
-                for entry in costly[:_COSTLIEST]
-            ),
+            ((*call_cells(entry), f"{entry['busbw_bytes_per_s'] / 1e9:,.1f}") for entry in costly[:_COSTLIEST]),
         )
 
     link = result["bottleneck"]
     page.heading("Busiest link")
     page.line(
-        f"  {link['link']} ({TIERS[link['tier']]}), at {link['utilization']:.1%} of its rate over the iteration"
+        f"  {link_words(link, gpu)}, at {link['utilization']:.1%} of its rate over the iteration"
         if link["link"]
         else "  none: no link carried traffic"
     )
@@ -77,7 +63,7 @@ def show_result(result: Document) -> None:
 
 
 def show_causes(page: Page, heading: str, times_s: dict[str, float], total_s: float) -> None:
-    if parts := [(cause, seconds) for cause, seconds in times_s.items() if seconds > 1e-12 * total_s]:
+    if parts := causes(times_s, total_s):
         page.heading(heading)
         rows = (
             (
@@ -86,6 +72,6 @@ def show_causes(page: Page, heading: str, times_s: dict[str, float], total_s: fl
                 f"{seconds / total_s:.1%}",
                 "#" * round(_BAR_WIDTH * seconds / total_s),
             )
-            for cause, seconds in parts
+            for cause, seconds in parts.items()
         )
         page.table("lrrl", None, rows)

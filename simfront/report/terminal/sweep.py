@@ -1,8 +1,12 @@
 """The summary of a sweep."""
 
 from simfront.phrases import plural
-from simfront.report.plots import label
-from simfront.report.terminal.page import Document, Page
+from simfront.report.terminal.page import Page
+from simfront.report.words import (
+    Document,
+    label,
+    point_name,
+)
 from simfront.units import format_size, format_time
 
 _ROWS_SHOWN = 20
@@ -14,7 +18,7 @@ def show_sweep(sweep: Document) -> None:
     page, counts, axes, rows = Page(), sweep["counts"], sweep["axes"], sweep["rows"]
     timed = [row for row in rows if row["status"] == "ok"]
     if timed:
-        settings = ", ".join(f"{name} {label(timed[0][name])}" for name in axes)
+        settings = point_name(timed[0], axes)
         page.line(f"Best: {format_time(timed[0]['iteration_time_s'])}{' with ' * bool(axes)}{settings}", "bold")
     statuses = ("ok", "pruned", "out_of_memory", "invalid", "failed")
     parts = ", ".join(f"{counts[status]:,} {status.replace('_', ' ')}" for status in statuses if counts[status])

@@ -1,12 +1,15 @@
 """The table of one collective, laid out like that of nccl-tests."""
 
 from simfront.phrases import plural
-from simfront.report.terminal.cluster import TIERS
-from simfront.report.terminal.page import Document, Page
+from simfront.report.terminal.page import Page
+from simfront.report.words import (
+    Document,
+    link_words,
+)
 from simfront.units import format_size
 
 
-def show_timings(timings: Document) -> None:
+def show_timings(timings: Document, gpu: str | None) -> None:
     page, rows = Page(), timings["results"]
     page.line(
         f"{timings['op']} on {timings['cluster']}: {plural(timings['ranks'], 'rank')} in "
@@ -24,7 +27,7 @@ def show_timings(timings: Document) -> None:
                 f"{row['algbw_bytes_per_s'] / 1e9:,.2f}",
                 f"{row['busbw_bytes_per_s'] / 1e9:,.2f}",
                 row["algorithm"],
-                limit(row["bottleneck"]),
+                _limit(row["bottleneck"], gpu),
             )
             for row in rows
         ),
@@ -36,7 +39,5 @@ def show_timings(timings: Document) -> None:
     page.diagnostics(timings["diagnostics"])
 
 
-def limit(bottleneck: Document) -> str:
-    if bottleneck["limit"] == "link":
-        return f"{bottleneck['link']} ({TIERS[bottleneck['tier']]})"
-    return str(bottleneck["limit"] or "")
+def _limit(bottleneck: Document, gpu: str | None) -> str:
+    return link_words(bottleneck, gpu) if bottleneck["limit"] == "link" else str(bottleneck["limit"] or "")

@@ -13,7 +13,7 @@ from simfront.engine.record import MOST_SPANS, CallSpan, Record
 from simfront.engine.sites import Site
 from simfront.phrases import plural, spans
 from simfront.units import format_time
-from simfront.workload.program import NO_CALL, NO_WAIT, Block, Program, Stream
+from simfront.workload.program import NO_CALL, NO_WAIT, Block, Program, Stops, Stream
 from simfront.workload.schedules.base import Turn, Work
 
 BLOCKING = "blocking collectives"
@@ -57,7 +57,7 @@ class Activity:
         self.program, self.record, self.sites = program, record, record.sites.every
         self._numbers = {site: number for number, site in enumerate(self.sites)}
         self._recorded: defaultdict[Site, list[CallSpan]] = defaultdict(list)
-        self._stops: dict[tuple[int, ...], list[tuple[float, int, int]]] = {}
+        self._stops: dict[tuple[int, ...], Stops] = {}
         for span in record.calls:
             self._recorded[span.site].append(span)
 
@@ -147,7 +147,7 @@ class Activity:
             if now_s >= self.end_s:
                 return
             blocks = self.program.blocks(stage, turn) if turn else (ends.after if at else ends.before,)
-            for compute_s, wait, call in self._stops_in(blocks):
+            for compute_s, wait, call, _ in self._stops_in(blocks).cells:
                 now_s = now_s + compute_s if wait == NO_WAIT else max(now_s + compute_s, drained_s[wait])
                 if call == NO_CALL:
                     continue
@@ -164,14 +164,9 @@ class Activity:
                 else:
                     drained_s[made.stream] = max(drained_s[made.stream], end_s)
 
-    def _stops_in(self, blocks: tuple[Block, ...]) -> list[tuple[float, int, int]]:
-        """Return the compute that leads up to each cell with a wait or a call, and those two."""
+    def _stops_in(self, blocks: tuple[Block, ...]) -> Stops:
         if (key := tuple(map(id, blocks))) not in self._stops:
-            table, cells = self.program.table, self.program.joined(blocks)
-            call, wait = table.call[cells], np.full(len(cells), NO_WAIT) if table.wait is None else table.wait[cells]
-            stops = (call != NO_CALL) | (wait != NO_WAIT)
-            compute_s = np.diff(np.cumsum(table.compute_s[cells])[stops], prepend=0.0)
-            self._stops[key] = list(zip(compute_s.tolist(), wait[stops].tolist(), call[stops].tolist(), strict=True))
+            self._stops[key] = self.program.table.stops(self.program.joined(blocks))
         return self._stops[key]
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simfront.arrays import Floats, Ints
+from simfront.arrays import Floats, Ints, first_largest
 from simfront.cluster.graph import NVSWITCH, TIER_NAMES, Graph
 from simfront.collectives.traffic import Flows
 from simfront.report.views.activity import Activity
@@ -34,7 +34,7 @@ def tiers(graph: Graph, utilization: Floats) -> list[Tier]:
     for number in np.unique(tier_of).tolist():
         links = np.flatnonzero(tier_of == number)
         used = links[utilization[links] > 0]
-        busiest = int(links[np.argmax(utilization[links].round(12))])
+        busiest = int(links[first_largest(utilization[links])])
         rate = float(utilization[used] @ graph.link_rate[used])
         mean = rate / graph.link_rate[used].sum() if len(used) else 0.0
         found.append(Tier(TIER_NAMES[number], len(links), used, rate, mean, busiest, float(utilization[busiest])))

@@ -78,7 +78,7 @@ def sketches(graph: Graph, utilization: Floats | None = None) -> list[Sketch]:
 
 
 def _network(graph: Graph) -> _Parts:
-    hosts = -(-graph.gpus // graph.gpus_per_host)
+    hosts = graph.hosts
     item = np.where(graph.node_host >= 0, graph.node_host + graph.nodes, np.arange(graph.nodes))
     kind = np.append(graph.kind, np.full(hosts, _HOST))
     level = np.where(kind == _HOST, 0, np.where((kind >= TOR) & (kind <= CORE), kind - TOR + 1, -1))

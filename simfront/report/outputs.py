@@ -1,0 +1,61 @@
+"""The files of a run. Each of several jobs has its own, with its number in front; one flow list has all the jobs."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+from simfront.formats import result_json, simai_report
+from simfront.report import collectives
+from simfront.report.end_to_end import end_to_end
+from simfront.report.figures.run import RunFigures
+from simfront.report.files import check_writable, csv_lines, write_files
+from simfront.report.flows import FLOW_FILES, logged_files
+from simfront.report.pages.run import report
+from simfront.report.simulated import Simulated
+from simfront.report.trace import trace
+from simfront.report.words import Document
+
+_NAMES = (result_json.FILE_NAME, "collectives.csv", "links.csv", "report.html", "trace.json", simai_report.FILE_NAME)
+
+
+def check_outputs(folder: Path, jobs: int, *, flows: bool, only_simai: bool) -> None:
+    own = [prefix + name for prefix in _prefixes(jobs) for name in _names(only_simai)]
+    check_writable(folder, [*own, *FLOW_FILES * (flows and not only_simai)])
+
+
+def write_outputs(folder: Path, jobs: Sequence[tuple[Document, Simulated]], *, only_simai: bool = False) -> list[Path]:
+    files: dict[str, Iterable[str]] = {}
+    for prefix, (result, run) in zip(_prefixes(len(jobs)), jobs, strict=True):
+        figures = RunFigures(run)
+        files |= {prefix + name: _lines(name, result, figures) for name in _names(only_simai)}
+    if not only_simai and (flows := jobs[0][1].outcome.flows):
+        files |= logged_files(flows, jobs[0][1].cluster.graph)
+    return write_files(folder, files)
+
+
+def _names(only_simai: bool) -> tuple[str, ...]:
+    return (simai_report.FILE_NAME,) if only_simai else _NAMES
+
+
+def _prefixes(jobs: int) -> list[str]:
+    return [f"job{number + 1}-" for number in range(jobs)] if jobs > 1 else [""]
+
+
+def _lines(name: str, result: Document, figures: RunFigures) -> Iterator[str]:
+    run = figures.run
+    match name:
+        case result_json.FILE_NAME:
+            yield json.dumps(result, indent=2, allow_nan=False) + "\n"
+        case "collectives.csv":
+            yield from csv_lines([collectives.COLUMNS, *(list(entry.values()) for entry in result["collectives"])])
+        case "links.csv":
+            links = run.link_columns()
+            yield from csv_lines(chain([list(links)], zip(*links.values(), strict=True)))
+        case "report.html":
+            yield from report(result, figures)
+        case "trace.json":
+            title = f"{result['workload']} on {result['cluster']}"
+            yield from trace(figures.activity, run.cluster.graph, figures.tiers, title)
+        case _:
+            yield from end_to_end(run.program, run.outcome, run.as_simai)

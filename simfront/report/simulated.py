@@ -1,0 +1,49 @@
+"""All that is known of one job's run. A Result shows users a part of it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from simfront.arrays import Floats
+from simfront.cluster.graph import TIER_NAMES
+from simfront.cluster.model import Cluster
+from simfront.engine.outcome import Outcome
+from simfront.engine.record import Record
+from simfront.workload.program import Program
+from simfront.workload.trace import Header
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Simulated:
+    program: Program
+    cluster: Cluster
+    outcome: Outcome
+    as_simai: Header | None  # under SimAI's reading: the header of the trace that the program came from
+
+    @property
+    def record(self) -> Record:
+        assert self.outcome.record is not None
+        return self.outcome.record
+
+    @cached_property
+    def utilization(self) -> Floats:
+        """Of each link, over the iteration."""
+        return self.outcome.link_bytes / (self.cluster.graph.link_rate * (self.outcome.iteration_s or 1))
+
+    def link_columns(self) -> dict[str, list[Any]]:
+        """Return the table of links, busiest first."""
+        graph = self.cluster.graph
+        order = np.argsort(-self.utilization.round(12), kind="stable")
+        names = [graph.node_name(node) for node in range(graph.nodes)]
+        source, target = graph.link_source[order].tolist(), graph.link_target[order].tolist()
+        return {
+            "link": [f"{names[a]}->{names[b]}" for a, b in zip(source, target, strict=True)],
+            "source": source,
+            "target": target,
+            "tier": [TIER_NAMES[tier] for tier in graph.link_tier[order].tolist()],
+            "rate_bytes_per_s": graph.link_rate[order].tolist(),
+            "payload_bytes": self.outcome.link_bytes[order].tolist(),
+            "utilization": self.utilization[order].tolist(),
+        }
