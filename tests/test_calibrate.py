@@ -216,3 +216,17 @@ def test_real_logs_of_sound_clusters(name, cluster, algorithm, ops, last_us):
     last = report["runs"][-1]["results"][-1]
     assert (report["healthy"], len(report["runs"]), last["measured_s"]) == (True, ops, pytest.approx(last_us / 1e6))
     assert last["fitted_s"] == pytest.approx(last["measured_s"], rel=0.1)
+
+
+def test_an_efficiency_that_does_not_limit_the_log_is_not_fitted(save):
+    # An H800's NVLink is slower than its eight NICs together.
+    report = calibrate(save(log_of("hpn-dual32", hosts=4, slower=1.01, gpu="H800")), "hpn-dual32")
+    assert report.constants["network_efficiency"] is None
+    assert any("network_efficiency was left as it is: something else" in each.message for each in report.diagnostics)
+    slow = calibrate(save(log_of("hpn-dual32", hosts=4, slower=2, gpu="H800")), "hpn-dual32")
+    assert slow.constants["network_efficiency"] < 0.5
+    assert "put down to network_efficiency" in found(slow.diagnostics, "doubtful-fit").message
+
+
+def test_a_log_that_is_no_name():
+    assert errors(calibrate, None, "hpn8")[0].message == "the log is None"

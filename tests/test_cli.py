@@ -47,10 +47,12 @@ def shape(value):
 def test_json_keeps_the_keys_of_schema_1_and_equals_the_python_result(cli):
     document = cli(*RUN, "--json").json
     added = dict.fromkeys(["memory", "faults", "healthy_time_s", "slowdown", "alone_time_s"])  # None may be lost.
-    assert shape(document) == shape(json.loads((ROOT / "tests/stored/result-v1.json").read_text())) | added
+    stored = json.loads((ROOT / "tests/stored/result-v1.json").read_text())
+    stored["collectives"] = [entry | {"stages": [0]} for entry in stored["collectives"]]
+    assert shape(document) == shape(stored) | added
     result = sf.run("gpt7b.txt", "hpn32")
     assert document == result.to_dict()
-    assert document["collectives"] == result.collectives.to_dict("records")
+    assert document["collectives"] == json.loads(json.dumps(result.collectives.to_dict("records")))
 
 
 def test_output_files(cli, save):
@@ -126,9 +128,7 @@ def test_only_the_simai_profile_writes_to_the_current_folder(cli, save):
     assert not Path(END_TO_END).exists()
 
 
-@pytest.mark.parametrize(
-    "arguments", [[*RUN, "-o", ""], ["topo", "export", "hpn8", "-o", "d/"], ["topo", "export", "hpn8", "-o", "h.toml"]]
-)
+@pytest.mark.parametrize("arguments", [[*RUN, "-o", ""], ["topo", "export", "hpn8", "-o", "d/"]])
 def test_output_names_that_would_mislead_are_refused(cli, tmp_path, arguments):
     assert cli(*arguments).status
     assert not list(tmp_path.iterdir())

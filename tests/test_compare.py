@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -138,3 +139,24 @@ def test_simais_two_back_ends():
     document = compare(f"{stem}.EndToEnd.csv", f"{stem}.analytical.EndToEnd.csv")
     assert (document["iteration"]["a_s"], document["iteration"]["b_s"]) == pytest.approx((0.89338378, 0.862107))
     assert document["rows"][0]["name"] == "grad_gather"
+
+
+def test_a_row_of_a_pipeline_is_its_longest_stage_s(cli, run):
+    job = sf.Job(layers=6, hidden=1024, heads=8, vocab=128, positions=0, pp=3, chunk_layers=(1, 2, 3))
+    run(job, f"hpn6:{NO_LATENCY}").write("a")
+    # On two GPUs an all-reduce takes its size over NVLink's rate, and a little more where it meets a transfer.
+    sizes = sf.generate(job, "hpn6").collectives.query("name == 'gradients'").set_index("stage").bytes
+    for other, stage in (("a", 2), (f"a/{END_TO_END}", 0)):
+        (entry,) = (each for each in cli("compare", "a", other, "--json").json["rows"] if each["name"] == "gradients")
+        assert entry["a_s"] == pytest.approx(entry["b_s"]) == pytest.approx(sizes[stage] / NVLINK, rel=0.05)
+    assert "\n  gradients" in (
+        out := cli("run", "--layers", 6, "--hidden", 1024, "--heads", 8, "--pp", 3, "-n", "hpn6").out
+    )
+    assert "bus GB/s  stages" in out
+
+
+def test_a_result_that_an_earlier_run_left_behind(cli, folders):
+    os.utime("a/result.json", (0, 0))
+    again = cli("run", "-w", "gpt7b.txt", "-w", "gpt7b.txt", "-n", "hpn64", "-o", "a")
+    assert "left from an earlier run: a/collectives.csv" in again.err
+    assert "the folder has 3 results" in cli("compare", "a", "b").err

@@ -239,3 +239,9 @@ def test_a_seed_that_draws_nothing_gets_a_note(run, cluster, placement, idle):
     job = sf.Job(layers=1, hidden=1024, heads=8)
     said = [note.message for note in run(job, cluster, "nccl", seed=1, placement=placement).diagnostics]
     assert any(message.startswith("--seed has no effect") for message in said) == idle
+
+
+def test_a_dead_gpu_is_named_with_its_job_or_noted_as_idle(run):
+    job = sf.Job(layers=1, hidden=1024, heads=8, gpus=8)
+    assert " of job 2 would hang" in errors(sf.run, [job, job], "hpn16", faults="gpu:9:down")[0].message
+    assert "no rank runs on that GPU" in found(run(job, "hpn16", faults="gpu:9:down").diagnostics, "no-effect").message

@@ -217,3 +217,25 @@ def test_a_pair_across_sockets_is_slower_and_the_output_says_why(cli, save):
     assert cli(*far, "--json").json["results"][0]["time_s"] > 1.1 * cli(*near, "--json").json["results"][0]["time_s"]
     assert "between sockets" in cli(*far).out
     assert "between sockets" not in cli(*near).out
+
+
+@pytest.mark.parametrize(
+    ("names", "path"),
+    [("mlx5_1:1", "SYS"), ("=mlx5_1", "SYS"), ("^mlx5_0", "SYS"), ("mlx5", "PXB"), ("^=mlx5_1", "PXB")],
+)
+def test_nics_are_chosen_as_in_nccl(cli, save, names, path):
+    file = save(matrix(2, lambda a, b: "PIX" if b < 3 else "SYS", nics=2))
+    host = cli("topo", "import", file, "-o", "c.toml", "--json", "--use-nics", names).json["host"]
+    assert host["nic_users"][0]["path"] == path
+
+
+@pytest.mark.parametrize("names", ["PIX", "=mlx5", "^mlx5"])
+def test_a_choice_of_no_nic_is_refused(cli, save, names):
+    file = save(matrix(2, lambda a, b: "PIX", nics=2))
+    assert "--use-nics" in cli("topo", "import", file, "-o", "c.toml", "--use-nics", names).err
+
+
+def test_a_rate_per_gpu_on_shared_nics_is_spelt_out(cli, save):
+    file = save(matrix(4, lambda a, b: "PIX", nics=1))
+    notes = cli("topo", "import", file, "-o", "c.toml", "--json", "--set", "nic=25G").json["diagnostics"]
+    assert "nic is the rate per GPU, so a host has 1 NIC of 100 Gb/s" in [note["message"] for note in notes]

@@ -403,3 +403,7 @@ def test_the_manual_shows_the_real_output(cli):
     page = (ROOT / "docs/collectives.md").read_text()
     command, shown = (page.split(f"```{language}\n")[1].split("```")[0] for language in ("sh", "text"))
     assert cli(*command.splitlines()[0].split()[1:]).out.startswith(shown)
+
+
+def test_a_size_may_be_a_whole_float():
+    assert sf.collective("allreduce", "hpn8", 1e9).times_s == sf.collective("allreduce", "hpn8", 10**9).times_s

@@ -120,7 +120,7 @@ def test_a_crowded_timeline_is_merged_and_says_so(run, monkeypatch):
 def test_of_many_lanes_each_stages_slowest_is_shown(run):
     job = sf.Job(**SMALL | {"gpus": 72, "global_batch": 36}, pp=2)
     layout = run(job, "hpn72", exact=True, faults="gpu:40:slow=2").figure().layout
-    assert layout.yaxis.ticktext == ("stage 0, rank 0", "stage 1, rank 40")
+    assert layout.yaxis.ticktext == ("stage 0, rank 0", "stage 1, rank 40 (slow)")
     assert "72 timelines" in layout.title.text.replace("<br>", " ")
 
 
@@ -134,8 +134,28 @@ def test_link_load_is_idle_in_compute_and_full_in_a_collective(run):
 def test_link_load_adds_up_to_what_the_links_carried(run, job):
     result = run(job, "hpn16", profile="nccl")
     used = result.links.query("payload_bytes > 0").groupby("tier").utilization
-    expected = [figure[tier] for tier in ("nvlink", "nic") for figure in (used.max(), used.mean())]
-    assert [series.y[:-1].mean() for series in result.figure("link_load").data] == pytest.approx(expected)
+    series = iter(result.figure("link_load").data)
+    for tier, busiest, mean in zip(("nvlink", "nic"), series, series, strict=True):
+        assert mean.y[:-1].mean() == pytest.approx(used.mean()[tier])
+        assert busiest.y[:-1].mean() >= used.max()[tier] - 1e-9
+        assert (busiest.y >= mean.y - 1e-9).all()
+
+
+def test_the_busiest_link_is_that_of_the_moment(run):
+    # Each of two stages computes for 1 ms and then fills its NICs for 1 ms, one after the other.
+    result = run(workload(row("a", (1_000_000, "ALLREDUCE", int(NIC / 1000))), gpus=4, tp=2, pp=2), flat(4))
+    busiest, mean = (series.y[:-1] for series in result.figure("link_load").data)
+    assert busiest == pytest.approx(np.repeat([0, 1, 0, 1], 125), abs=1e-9)
+    assert mean == pytest.approx(busiest / 2, abs=1e-9)
+
+
+def test_a_slowed_link_is_held_against_the_rate_that_it_has_left(run):
+    # Half the bytes go in 1 s at the full rate, and the others in 4 s at a quarter of it.
+    result = run(workload(row("a", (0, "ALLREDUCE", int(2 * NIC))), gpus=2, tp=2), flat(2), faults="nic:1:rate=0.25@1s")
+    assert result.iteration_time_s == pytest.approx(5)
+    assert result.bottleneck == {"link": "gpu1->tor2", "tier": "nic", "utilization": pytest.approx(1)}
+    assert result.links.rate_bytes_per_s.tolist() == pytest.approx([0.4 * NIC, 0.4 * NIC, NIC, NIC])
+    assert result.explain().bounds.link[0] == "gpu1->tor2"
 
 
 def test_the_traffic_matrix_of_a_ring_and_an_all_to_all(run):
@@ -284,3 +304,11 @@ def test_the_page_of_a_sweep():
     table[["tp"]].assign(mine="<b>").write("cut.html")
     figures, cells = parts("cut.html")
     assert (figures, cells[2]) == ([], ["3", "<b>"])
+
+
+def test_a_tier_has_one_colour_in_every_picture(cli):
+    def colour(cluster):
+        cli("topo", "show", cluster, "-o", "a.svg")
+        return re.search(r'stroke="(#\w+)" stroke-width="3"/><text[^>]*>NIC to ToR', Path("a.svg").read_text())[1]
+
+    assert colour("hpn16") == colour("pcie16")

@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import pickle
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -373,3 +374,52 @@ def test_the_command_refuses(cli, arguments, status, words):
     done = cli("sweep", *arguments)
     assert done.status == status
     assert words in done.err
+
+
+def test_a_job_with_no_size_fills_its_placement_as_in_a_run():
+    table = sweep(cluster="hpn32", zero=3, pp="auto", placement=["0", "0-2"], global_batch=48)
+    assert set(table.query("placement == '0-2'").pp) == {1, 2, 3, 4, 6, 8}
+    for at, point in table.query("pp <= 3").iterrows():
+        result = sf.run(replace(JOB, zero=3, pp=point.pp, global_batch=48), "hpn32", placement=point.placement)
+        assert (point.dp, point.peak_memory_bytes) == (result.parallelism["dp"], result.peak_memory_bytes)
+        assert (point.iteration_time_s, table.job(at).gpus) == (result.iteration_time_s, result.gpus)
+
+
+def test_an_output_may_not_replace_an_input(cli, save):
+    config = {"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 128, "n_positions": 64}
+    cluster, job = 'version = 1\nfamily = "hpn"\ngpus = 8\n', 'version = 1\nmodel = "gpt-7b"\n'
+    for name, text, command in (
+        ("config.json", json.dumps(config), "sweep --model . --tp 1,2 -n hpn8"),
+        ("c.toml", cluster, "generate --model gpt-7b -n c.toml"),
+        ("j.toml", job, "calibrate --step-time j.toml 1s -n hpn8"),
+    ):
+        path = save(text, name)
+        assert "the output is also an input" in cli(*command.split(), "-o", name).err
+        assert path.read_text() == text
+
+
+def test_names_that_are_no_table(tmp_path):
+    assert errors(sweep, tp=[1], output="t.csv.gz")[0].code == "unknown-format"
+    assert not list(tmp_path.iterdir())
+    assert "store-only" in codes(sweep(tp=[1], output="t.xlsx"))
+    assert "store-only" not in codes(sweep(tp=[1], output="t.sweep"))
+
+
+def test_a_written_table_says_what_was_swept_and_keeps_its_labels():
+    table = sweep(tp=[1, 2], nic="200G", rail_only=[False])
+    assert table.rail_only.tolist() == [False, False]
+    assert json.loads(table.write("a.json").read_text())["shared"] == SMALL | {"nic": "200G", "cluster": "hpn16"}
+    assert re.search("Every point has [^<]*layers 8[^<]*cluster hpn16", table.write("a.html").read_text())
+    assert pd.read_csv(table.set_index("tp").write("a.csv")).tp.tolist() == table.tp.tolist()
+    assert errors(table.assign(x=float("inf")).write, "a.json")[0].code == "bad-value"
+
+
+def test_a_warning_counts_each_row_once():
+    table = sweep(profile="simai", tp=[1, 2], pp=[1, 2], zero=1)
+    counts = [int(count) for each in table.diagnostics for count in re.findall(r"and (\d+) more:", each.message)]
+    assert 0 < max(counts) <= 2
+
+
+def test_bare_words_with_commas_are_several_clusters_or_placements(cli):
+    rows = cli("sweep", *FLAGS, "-n", "hpn8,dcn8", "--placement", "packed,scattered", "--json").json["rows"]
+    assert len({(row["cluster"], row["placement"]) for row in rows if row["status"] == "ok"}) == 4

@@ -1,6 +1,5 @@
 """`calibrate`: measurements beside what the cluster should do, and the constants that bring the two together."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -16,7 +15,7 @@ from simfront.collectives.nccl.profile import NcclProfile
 from simfront.diagnostics import Diagnostic, Findings, SimfrontError, gravest_first, refuse
 from simfront.engine.alone import lone_request, time_alone
 from simfront.formats.nccl_tests import Sweep
-from simfront.inputs.clusters import as_cluster
+from simfront.inputs.clusters import load_cluster
 from simfront.inputs.paths import PathLike
 from simfront.jit import announce_compilation
 from simfront.progress import Progress
@@ -59,12 +58,15 @@ def calibrate(
     named = None if op is None else named_op(op)
     profile = NcclProfile().restricted_to("auto" if algorithm is None else str(algorithm))
     said: list[Diagnostic] = []
-    files, steps = [logs] if isinstance(logs, str | os.PathLike) else list(logs), read_steps(step_times)
+    files, steps = (
+        list(logs) if isinstance(logs, Iterable) and not isinstance(logs, str) else [logs],
+        read_steps(step_times),
+    )
     if not (files or steps):
         remedy = "give the output of nccl-tests, saved in a file, or --step-time JOB TIME"
         raise refuse("missing-value", "there is no log and no step time", remedy)
     sweeps = read_logs(files, said)
-    fabric = as_cluster(cluster)
+    fabric = load_cluster(cluster)
     runs = []
     for sweep in sweeps:
         findings = Findings(sweep.file)

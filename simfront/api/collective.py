@@ -17,7 +17,7 @@ from simfront.cluster.routing import NoPathError
 from simfront.collectives.nccl.profile import NcclProfile
 from simfront.diagnostics import Diagnostic, Findings, gravest_first, refuse
 from simfront.engine.alone import lone_request, time_alone
-from simfront.inputs.clusters import as_cluster
+from simfront.inputs.clusters import load_cluster
 from simfront.inputs.paths import PathLike
 from simfront.jit import announce_compilation
 from simfront.phrases import plural, quote, spans, suggest
@@ -81,7 +81,7 @@ def collective(
     said: list[Diagnostic] = []
     named = named_op(op)
     chosen = choose_profile(profile, None, None, None, None, said, algorithm=algorithm)
-    fabric = as_cluster(cluster)
+    fabric = load_cluster(cluster)
     wanted = _numbers("size", _SIZES if sizes is None else sizes, 0, limits.NUMBER, findings)
     is_within(findings, "seed", seed, 0, limits.SEED)
     group = _group(fabric, ranks, stride, members, findings)
@@ -151,6 +151,7 @@ def _health(cluster: Cluster, texts: str | Iterable[str], findings: Findings) ->
 
 def _numbers(what: str, given: object, low: int, high: int, findings: Findings) -> list[int]:
     values: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    values = [int(each) if isinstance(each, float) and each.is_integer() else each for each in values]  # as 1e9
     if not values:
         findings.error("missing-value", f"there is no {what}", f"give a whole number from {low} to {high:,}")
     sound = all(is_within(findings, what, value, low, high) for value in values)

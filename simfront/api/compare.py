@@ -35,6 +35,10 @@ def _file(path: Path) -> Path:
             return path
         patterns = (FILE_NAME, f"job*-{FILE_NAME}", "*EndToEnd.csv", "*/*EndToEnd.csv")
         found = next(filter(None, (sorted(path.glob(pattern)) for pattern in patterns)), [])
+        if found == [path / FILE_NAME]:  # A later run of several jobs leaves it behind.
+            found += (
+                file for file in sorted(path.glob(patterns[1])) if file.stat().st_mtime > found[0].stat().st_mtime
+            )
     except OSError as error:
         raise refuse("unreadable", f"cannot look there: {error.strerror}", "check the path", str(path)) from None
     if not found:

@@ -9,7 +9,7 @@ from simfront import limits
 from simfront.api.explain import explain
 from simfront.api.programs import Built, build, load_source
 from simfront.api.request import Request
-from simfront.api.what_ifs import Subject
+from simfront.api.what_ifs.base import Subject
 from simfront.arrays import Ints
 from simfront.cluster.faults import read_faults
 from simfront.cluster.health import Fault, Health, history
@@ -22,7 +22,7 @@ from simfront.engine.outcome import Outcome
 from simfront.engine.simulate import Rules, simulate
 from simfront.engine.sites import Shortcuts
 from simfront.engine.tenants import drifts_apart, settle_in
-from simfront.inputs.clusters import as_cluster, load_cluster
+from simfront.inputs.clusters import load_cluster
 from simfront.inputs.paths import PathLike
 from simfront.jit import announce_compilation
 from simfront.phrases import plural
@@ -83,6 +83,7 @@ def execute(request: Request) -> list[Result]:
     if all(each.text != "scattered" for each in placements):
         note_idle_seed(request.seed, findings)
     said += findings.diagnostics()
+    states = history(cluster, faults)
     again = replace(
         request,
         workloads=tuple(filter(None, sources)),
@@ -95,7 +96,7 @@ def execute(request: Request) -> list[Result]:
         Result(
             workload=job.title,
             profile=profile.name,
-            run=Simulated(program=job.program, cluster=cluster, outcome=outcome, as_simai=job.as_simai),
+            run=Simulated(program=job.program, states=states, outcome=outcome, as_simai=job.as_simai),
             baselines=baselines,
             shortcuts=rules.shortcuts,
             diagnostics=(*job.program.diagnostics, *said),
@@ -141,7 +142,7 @@ def _rules(request: Request, profile: Profile) -> Rules:
 
 def _cluster(cluster: Cluster | PathLike | None, sources: Sequence[Job | Trace | None], findings: Findings) -> Cluster:
     if cluster is not None:
-        return as_cluster(cluster)
+        return load_cluster(cluster)
     if not (len(sources) == 1 and isinstance(sources[0], Job) and (own := sources[0].cluster)):
         raise refuse("missing-value", "the cluster is not given", 'name one, such as "hpn32"')
     findings.note("job-defaults", f"no cluster is named, so the job's own was used: {own}")
@@ -195,7 +196,7 @@ def _time_all(
     for fault in faults:
         if fault.at_s >= end_s:
             findings.note("no-effect", f"{fault.text} has no effect: the iteration is over at {format_time(end_s)}")
-        elif fault.gpu is not None and fault.factor and fault.gpu not in used:
+        elif fault.gpu is not None and fault.gpu not in used:
             findings.note("no-effect", f"{fault.text} has no effect: no rank runs on that GPU")
     texts = tuple(fault.text for fault in faults)
     return [

@@ -5,18 +5,23 @@ from dataclasses import replace
 from typing import Any
 
 from simfront.api.request import Request
-from simfront.api.what_ifs import Subject, Trial, what_ifs
+from simfront.api.what_ifs.base import Subject, WhatIf
+from simfront.api.what_ifs.fabric import on_a_better_fabric
+from simfront.api.what_ifs.plan import planned_better
+from simfront.api.what_ifs.surroundings import placed_better, without_faults
 from simfront.arrays import first_largest
-from simfront.cluster.graph import TIER_NAMES, Graph
+from simfront.cluster.graph import TIER_NAMES
 from simfront.diagnostics import SimfrontError
 from simfront.engine.record import LaneRecord
 from simfront.engine.sites import Site
 from simfront.progress import Progress
-from simfront.report.explanation import Explanation
+from simfront.report.explanation import Explanation, Tried
 from simfront.report.result import Result
+from simfront.report.simulated import Simulated
 
 _BOUNDS_LISTED = 5
 _ROUNDING = 1e-9
+_BUSY = 1 / 3  # of a link's line rate. No protocol gets all of it, and LL gets under half.
 
 
 def explain(execute: Callable[[Request], list[Result]], subject: Subject, result: Result) -> Explanation:
@@ -24,45 +29,24 @@ def explain(execute: Callable[[Request], list[Result]], subject: Subject, result
         results = execute(replace(request, progress=False))
         return results[subject.job if results[1:] else 0]
 
-    def fits(other: Result) -> bool:
-        """A job that is too large already may stay so, but not grow."""
-        room = max(gpu.memory_bytes, result.peak_memory_bytes or 0) if (gpu := result._run.program.gpu) else 0
-        return (other.peak_memory_bytes or 0) <= room
-
-    def first_that_works(trials: list[Trial]) -> tuple[Trial, Result] | None:
-        ran = []
-        for trial in trials:
-            try:
-                ran.append((trial, again(trial.request)))
-            except SimfrontError:  # The change makes a plan that does not divide.
-                continue
-            if fits(ran[-1][1]):
-                return ran[-1]
-        return ran[0] if ran else None
-
-    progress, ideas, tried = Progress(enabled=subject.request.progress), list(what_ifs(subject, result)), []
+    ideas = [
+        *without_faults(subject),
+        *placed_better(subject, result),
+        *on_a_better_fabric(subject, result),
+        *planned_better(subject, result),
+    ]
+    progress, tried = Progress(enabled=subject.request.progress), list[Tried]()
     try:
-        for done, (trials, cause, symptom) in enumerate(ideas):
+        for done, idea in enumerate(ideas):
             progress.update("trying changes", done / len(ideas))
-            if found := first_that_works(trials):
-                trial, other = found
-                tried.append(
-                    {
-                        "change": trial.change,
-                        "advice": trial.advice,
-                        "iteration_time_s": other.iteration_time_s,
-                        "gain": _gain(result, other),
-                        "fits": fits(other),
-                        "cause": cause or None,
-                        "symptom": symptom or None,
-                    }
-                )
+            tried += filter(None, [_try(idea, result, again)])
         uncontended_s = again(replace(subject.request, uncontended=True)).iteration_time_s
     finally:
         progress.close()
-
-    record = result._run.record
-    lane = max(record.lanes, key=lambda lane: sum(lane.breakdown_s[cause] for cause in ("compute", "tp", "cp", "ep")))
+    run = result._run
+    lane = max(
+        run.record.lanes, key=lambda lane: sum(lane.breakdown_s[cause] for cause in ("compute", "tp", "cp", "ep"))
+    )
     return Explanation(
         iteration_time_s=sum(lane.breakdown_s.values()),
         stage=lane.stage if result.parallelism["pp"] > 1 else None,
@@ -72,10 +56,31 @@ def explain(execute: Callable[[Request], list[Result]], subject: Subject, result
             "slow_gpu": lane.slowed_s,
         },
         contention_s=max(result.iteration_time_s - uncontended_s, 0.0),
-        bounds=_bounds(lane, subject.cluster.graph),
-        what_ifs=tried,
+        excess_bytes=_excess_bytes(result),
+        bounds=_bounds(lane, run),
+        tried=tried,
+        symptoms=[idea.mends for idea in ideas if idea.mends],
         diagnostics=result.diagnostics,
     )
+
+
+def _try(idea: WhatIf, before: Result, again: Callable[[Request], Result]) -> Tried | None:
+    ran = []
+    for change, advice, request in idea.trials:
+        try:
+            after = again(request)
+        except SimfrontError:  # The change makes a plan that does not divide.
+            continue
+        fits, grows = not _excess_bytes(after), _excess_bytes(after) > _excess_bytes(before)
+        ran.append(Tried(change, advice, after.iteration_time_s, _gain(before, after), fits, not grows, idea.mends))
+        if fits and ran[-1].gain > 0:
+            break
+    return min(ran, key=lambda tried: (tried.gain <= 0, not tried.fits, not tried.usable), default=None)
+
+
+def _excess_bytes(result: Result) -> int:
+    gpu = result._run.program.gpu
+    return max((result.peak_memory_bytes or 0) - gpu.memory_bytes, 0) if gpu else 0
 
 
 def _gain(before: Result, after: Result) -> float:
@@ -85,25 +90,32 @@ def _gain(before: Result, after: Result) -> float:
     return before.iteration_time_s / after.iteration_time_s - 1 if after.iteration_time_s else 0.0
 
 
-def _bounds(lane: LaneRecord, graph: Graph) -> list[dict[str, Any]]:
-    """Return the collectives that a lane waits for longest, each with the link that it keeps busy for longest."""
-    alike: dict[tuple[str, str, str], list[tuple[float, Site]]] = {}
+def _bounds(lane: LaneRecord, run: Simulated) -> list[dict[str, Any]]:
+    """Return the collectives that a lane waits for longest."""
+    alike: dict[tuple[str, str, str], dict[Site, float]] = {}
     for site, exposed_s in lane.exposed_s.items():
         made = site.collective
-        alike.setdefault((made.name, made.op.value, made.group.value), []).append((exposed_s, site))
-    totals = {key: sum(exposed_s for exposed_s, _ in sites) for key, sites in alike.items()}
+        alike.setdefault((made.name, made.op.value, made.group.value), {})[site] = exposed_s
     least_s = _ROUNDING * sum(lane.breakdown_s.values())
-    bounds = []
-    for key in sorted((key for key in totals if totals[key] > least_s), key=totals.__getitem__, reverse=True)[
-        :_BOUNDS_LISTED
-    ]:
-        site = max(alike[key], key=lambda pair: pair[0])[1]
-        entry: dict[str, Any] = dict(zip(("name", "op", "group"), key, strict=True))
-        entry |= {"exposed_s": totals[key], "link": None, "tier": None, "utilization": None}
-        if site.flows is not None:
-            busy_s = site.flows.link_bytes(site.collective.size_bytes, len(graph.link_rate)) / graph.link_rate
-            link = first_largest(busy_s)
-            tier, utilization = TIER_NAMES[graph.link_tier[link]], min(float(busy_s[link]) / site.alone_s, 1.0)
-            entry |= {"link": graph.link_name(link), "tier": tier, "utilization": utilization}
-        bounds.append(entry)
-    return bounds
+    longest = sorted(alike.items(), key=lambda item: -sum(item[1].values()))[:_BOUNDS_LISTED]
+    return [
+        {"name": name, "op": op, "group": group, "exposed_s": total_s} | _limit(max(sites, key=sites.__getitem__), run)
+        for (name, op, group), sites in longest
+        if (total_s := sum(sites.values())) > least_s
+    ]
+
+
+def _limit(site: Site, run: Simulated) -> dict[str, Any]:
+    """Return the link that a call keeps busy for longest, and whether that is what holds it up."""
+    if site.flows is None or site.traffic is None:
+        return {"link": None, "tier": None, "utilization": None, "limit": "latency"}
+    graph = run.cluster.graph
+    busy_s = site.flows.link_bytes(site.collective.size_bytes, len(run.link_rate)) / run.link_rate
+    link = first_largest(busy_s)
+    utilization = min(float(busy_s[link]) / site.alone_s, 1.0)
+    return {
+        "link": graph.link_name(link),
+        "tier": TIER_NAMES[graph.link_tier[link]],
+        "utilization": utilization,
+        "limit": "channels" if site.traffic.held_by else "link" if utilization >= _BUSY else "latency",
+    }

@@ -12,11 +12,11 @@ from simfront.formats.chakra import chakra_files
 from simfront.formats.job_toml import write_job
 from simfront.formats.simai_workload import write_workload
 from simfront.inputs.clusters import load_cluster
-from simfront.inputs.jobs import as_job, set_up
+from simfront.inputs.jobs import load_job, set_up
 from simfront.inputs.paths import PathLike, as_path
 from simfront.phrases import quote
 from simfront.report import layers
-from simfront.report.files import csv_lines, write_files
+from simfront.report.files import check_apart, csv_lines, write_files
 from simfront.report.job import JobReport
 from simfront.workload.job import Job
 from simfront.workload.to_trace import job_trace
@@ -85,10 +85,12 @@ def generate_files(
     if (keep_small or force) and (path is None or path.suffix.lower() != ".txt"):
         findings.note("no-effect", "--keep-small and --force have no effect without -o FILE.txt")
 
-    job = as_job(job)
+    job = load_job(job)
     if cluster is not None:
         job = replace(job, cluster=cluster.name if isinstance(cluster, Cluster) else str(cluster))
-    fabric = cluster if isinstance(cluster, Cluster) else load_cluster(job.cluster) if job.cluster else None
+    fabric = load_cluster(named) if (named := cluster or job.cluster) else None
+    if path is not None:
+        check_apart(path, [job.model, job.aiob, job.cluster])
     report = JobReport(set_up(job, fabric))
     written = [] if path is None else write_files(path.parent, writers[path.suffix.lower()](report, path))
     report.diagnostics = gravest_first(report.diagnostics + findings.diagnostics())

@@ -12,7 +12,7 @@ from simfront.api.run import run
 from simfront.cluster.model import Cluster
 from simfront.cluster.spec import COMPUTE_EFFICIENCIES
 from simfront.diagnostics import Diagnostic, Findings, refuse
-from simfront.inputs.jobs import as_job
+from simfront.inputs.jobs import load_job
 from simfront.inputs.paths import PathLike
 from simfront.phrases import quote
 from simfront.report.calibration import StepTime
@@ -36,7 +36,7 @@ def read_steps(steps: Iterable[Measured]) -> list[Step]:
     for step in steps:
         if not isinstance(step, tuple | list) or len(step) != 2:
             raise refuse("bad-value", f"a step time is {step!r}", 'give pairs, as in [("job.toml", 3.2)]')
-        job = as_job(step[0])
+        job = load_job(step[0])
         if job.aiob is not None:
             message = "the job's compute times come from an AIOB file, so there is nothing to fit"
             raise refuse("bad-value", message, "leave aiob out of the job", job._origin and job._origin.file)

@@ -32,11 +32,12 @@ def add_to(commands: Commands) -> None:
 def _run(options: argparse.Namespace) -> None:
     from simfront.api.calibrate import calibrate
     from simfront.report.calibration import cluster_file_path
-    from simfront.report.files import check_writable
+    from simfront.report.files import check_apart, check_writable
     from simfront.report.terminal.calibration import show_calibration
 
     if options.output:
         check_writable(cluster_file_path(options.output).parent, [options.output.name])
+        check_apart(options.output, [*options.files, *(job for job, _ in options.step_time)])
     report = calibrate(
         options.files, options.cluster, step_times=options.step_time, op=options.op, algorithm=options.algorithm
     )

@@ -106,7 +106,11 @@ def show(document: dict[str, Any], view: Callable[..., None], *more: object, as_
 
 
 def say_written(paths: list[Path]) -> None:
+    say_paths("wrote", paths)
+
+
+def say_paths(lead: str, paths: list[Path]) -> None:
     if paths:
         sys.stdout.flush()
         shown = paths if len(paths) <= _PATHS_SHOWN else [paths[0], "...", *paths[-2:]]
-        print(printable(f"simfront: wrote {', '.join(map(str, shown))}"), file=sys.stderr)
+        print(printable(f"simfront: {lead} {', '.join(map(str, shown))}"), file=sys.stderr)

@@ -10,6 +10,7 @@ from simfront.cli.common import (
     Commands,
     add_command,
     output_folder,
+    say_paths,
     say_written,
     show,
 )
@@ -31,7 +32,11 @@ _EXAMPLES = (
 def add_to(commands: Commands) -> None:
     parser = add_command(commands, "run", "simulate one training iteration", _EXAMPLES, _run)
     parser.add_argument(
-        "-o", "--output", type=output_folder, metavar="DIR", help="write the HTML report, a trace, JSON and CSVs here"
+        "-o",
+        "--output",
+        type=output_folder,
+        metavar="DIR",
+        help="write the HTML report, a trace, JSON and CSVs here (with -c, by default: EndToEnd.csv in this folder)",
     )
     add_run_flags(parser)
 
@@ -44,16 +49,18 @@ def _run(options: argparse.Namespace) -> None:
 
     as_simai = options.conf is not None and (options.profile or "simai").lower() == "simai"
     if options.output or as_simai:
-        from simfront.report.outputs import check_outputs, write_outputs
+        from simfront.report.outputs import check_outputs, left_over, write_outputs
 
         folder, only_simai = options.output or Path(), not options.output
         jobs = simulate(partial(check_outputs, folder, flows=options.flows, only_simai=only_simai))
         written = write_outputs(folder, jobs, only_simai=only_simai)
+        stale = [] if only_simai else left_over(folder, written)
     else:
-        jobs, written = simulate(), []
+        jobs, written, stale = simulate(), [], []
     first, run = jobs[0]
     if jobs[1:]:
         show({"jobs": [document for document, _ in jobs]}, show_jobs, run.cluster.gpu, as_json=options.json)
     else:
         show(first, show_result, run.cluster.gpu, as_json=options.json)
     say_written(written)
+    say_paths("left from an earlier run:", stale)

@@ -40,7 +40,7 @@ def add_run_flags(parser: Parser) -> None:
     add("--small-bytes", default="1024", metavar="SIZE", help="smaller collectives cost a fixed latency (default 1024)")
     add("--small-latency", metavar="TIME", help="that latency, such as 20us (default: the profile's)")
     add = parser.add_argument_group("SimAI's settings, for the simai profile").add_argument
-    add("-c", "--conf", metavar="FILE", help="a SimAI.conf; without -o, EndToEnd.csv goes to the current folder")
+    add("-c", "--conf", metavar="FILE", help="a SimAI.conf; makes simai the default profile")
     add("-t", "--threads", type=int, metavar="N", help="accepted as SimAI takes it; has no effect")
     add("--send-latency", metavar="TIME", help="in place of AS_SEND_LAT, such as 3us")
     add("--nvls", action=argparse.BooleanOptionalAction, help="in place of AS_NVLS_ENABLE")

@@ -1,7 +1,9 @@
 """`simfront sweep`."""
 
 import argparse
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from simfront.cli.common import CLUSTER_HELP, Commands, Once, Parser, add_command, output_file, say_written, show
@@ -82,7 +84,9 @@ class _Axis(argparse.Action):
 
     def _values(self, text: str) -> list[Any]:
         if self.dest in _WHOLE:
-            return [text]
+            # No one value is bare words with commas between them, unless it is a file's name.
+            several = self.dest in ("cluster", "placement") and re.fullmatch(r"[a-z][\w-]*(,[a-z][\w-]*)+", text, re.I)
+            return text.split(",") if several and not Path(text[:255]).exists() else [text]
         words = [word.strip() for word in text.split(",") if word.strip()] or [text]
         if _KINDS.get(self.dest) == "names":
             words = [word.replace("+", ",") for word in words]

@@ -16,7 +16,7 @@ from simfront.cli.common import (
     say_written,
     show,
 )
-from simfront.diagnostics import refuse
+from simfront.diagnostics import refuse, remark
 from simfront.phrases import quote
 
 if TYPE_CHECKING:
@@ -34,10 +34,14 @@ def add_to(commands: Commands) -> None:
     parser.add_argument(
         "-o", "--output", action=Once, type=output_file, metavar="FILE", help="also draw it, as .html or .svg"
     )
-    examples = ["simfront topo export hpn32 -o hpn32.topo"]
-    parser = add_command(actions, "export", "write a cluster as a SimAI topology file", examples, _export)
+    examples = ["simfront topo export hpn32 -o hpn32.topo", "simfront topo export hpn32 -o mine.toml"]
+    parser = add_command(
+        actions, "export", "write a cluster as a SimAI topology file, or as a cluster file", examples, _export
+    )
     parser.add_argument("cluster", help=CLUSTER_HELP)
-    parser.add_argument("-o", "--output", type=output_file, required=True, metavar="FILE", help="the file to write")
+    parser.add_argument(
+        "-o", "--output", type=output_file, required=True, metavar="FILE", help="a cluster file if it ends in .toml"
+    )
     parser.add_argument("--force", action="store_true", help="write the file even if SimAI could not load it")
     examples = ["simfront topo import matrix.txt --hosts 8 --nic 25G --gpu A30 -o lab.toml"]
     parser = add_command(actions, "import", "write a cluster file from a host's topology matrix", examples, _import)
@@ -92,15 +96,17 @@ def _draw(cluster: "Cluster", path: Path) -> list[Path]:
 def _export(options: argparse.Namespace) -> None:
     from simfront import load_cluster
     from simfront.checks.fix import cluster_for_export
+    from simfront.formats.cluster_toml import write_cluster_file
     from simfront.formats.simai_topology import write_topology
     from simfront.report.files import write_files
 
-    if options.output.suffix.lower() == ".toml":
-        message = "export writes SimAI's format, and a .toml file would be read back as a cluster file"
-        raise refuse("unknown-format", message, "use another ending, such as .topo", str(options.output))
     cluster = load_cluster(options.cluster)
-    diagnostics = cluster_for_export(cluster, force=options.force)
-    written = write_files(options.output.parent, {options.output.name: write_topology(cluster)})
+    if options.output.suffix.lower() == ".toml":
+        lines, diagnostics = write_cluster_file(cluster, {}), list(cluster.diagnostics)
+        diagnostics += [remark("no-effect", "--force has no effect on a cluster file")] * options.force
+    else:
+        lines, diagnostics = write_topology(cluster), cluster_for_export(cluster, force=options.force)
+    written = write_files(options.output.parent, {options.output.name: lines})
     if options.json:
         print_json(cluster.to_dict() | {"diagnostics": [found.to_dict() for found in diagnostics]})
     for found in diagnostics:

@@ -9,7 +9,7 @@ from simfront.cluster.spec import Spec
 from simfront.diagnostics import Findings
 from simfront.hardware import Accelerator, accelerator
 from simfront.phrases import plural
-from simfront.units import format_bit_rate, format_byte_rate
+from simfront.units import format_byte_rate
 
 MOST_DEVICES = 128  # GPUs, or NICs, in a host with a mesh or a PCIe tree
 _TREE_KEYS = ("pcie", "gpus_per_pcie_switch", "sockets", "socket_link", "host_memory", "p2p")
@@ -77,11 +77,6 @@ def usual_board(spec: Spec, findings: Findings) -> Board:
     else:
         board.nics = [nic * gpus // nics for nic in range(nics)]
         note_unused_tree_keys(spec, findings)
-    if nics != gpus and spec.nic:
-        message = (
-            f"nic is the rate per GPU, so a host has {plural(nics, 'NIC')} of {format_bit_rate(nic_rate(spec, nics))}"
-        )
-        findings.note("nic-rate", message, "nic_rate sets the rate of each NIC")
     return board
 
 

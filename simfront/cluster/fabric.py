@@ -40,6 +40,9 @@ def build_graph(spec: Spec, board: Board, findings: Findings) -> Graph:
     hosts, role = math.ceil(gpus / per_host), np.array(board.role, np.int8)
     nics = np.array([node for node in board.nics if role[node] == NIC or node < gpus])
     rate = nic_rate(spec, len(board.nics))
+    if len(board.nics) != spec.gpus_per_host and spec.nic:
+        message = f"nic is the rate per GPU, so a host has {plural(len(board.nics), 'NIC')} of {format_bit_rate(rate)}"
+        findings.note("nic-rate", message, "nic_rate sets the rate of each NIC")
     if role[nics[0]] == NIC and rate > pcie_rate(spec):
         message = f"PCIe holds each NIC of {format_bit_rate(rate)} to {format_byte_rate(pcie_rate(spec))}"
         findings.note("nic-rate", message, "set pcie if the slots are faster")

@@ -68,7 +68,7 @@ class Traffic:
     def of_flows(self, flows: Ints, standing_for: Ints) -> "Traffic":
         """Return the traffic of some flows, which start and end together with those that they stand for."""
         shortest_s = self.shortest_s * (1.0 if self.pace is None else float(self.pace[standing_for].max()))
-        return Traffic(self.algorithm, self.wire_bytes[flows], self.delay_s[flows], shortest_s)
+        return Traffic(self.algorithm, self.wire_bytes[flows], self.delay_s[flows], shortest_s, held_by=self.held_by)
 
 
 # Runs flows on an empty network, and returns when the last one finishes.

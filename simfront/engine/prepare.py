@@ -17,7 +17,7 @@ from simfront.engine.folding import fold_flows, links_that_matter, only_links
 from simfront.engine.kernels.network import Network
 from simfront.engine.lanes import Party, channels, parties
 from simfront.engine.sites import SMALL, Shortcuts, Site, Sites
-from simfront.engine.tenants import Tenant
+from simfront.engine.tenants import Tenant, of_job
 from simfront.phrases import quote, spans
 from simfront.progress import Progress
 from simfront.workload.layout import Group
@@ -62,7 +62,7 @@ def prepare(
     """Return one network, and each tenant's sites on it."""
     capacity, sizes = planner.capacity, []
     network, all_sites = Network(capacity), [Sites() for _ in tenants]
-    for tenant, sites in zip(tenants, all_sites, strict=True):
+    for job, (tenant, sites) in enumerate(zip(tenants, all_sites, strict=True)):
         routes = _routes(tenant.program)
         for done, (route, uses) in enumerate(routes.items()):
             progress.update("routing", done / len(routes))
@@ -81,7 +81,7 @@ def prepare(
                 group = np.isin(members, (error.source, error.target)).sum(axis=1).argmax()
                 obstacle = int(group), error.cause
             if obstacle:
-                _doom(rows, ranks[obstacle[0]], health.blame(obstacle[1]))
+                _doom(rows, ranks[obstacle[0]], of_job(job, tenants), health.blame(obstacle[1]))
 
     wirings = list(dict.fromkeys(wiring for size in sizes for wiring, _ in size.options))
     batches = [flows.loads for wiring in wirings for flows in wiring.parts]
@@ -141,10 +141,11 @@ def _add_sites(route: _Route, uses: _Uses, found: list[Party], groups: int, site
     return rows
 
 
-def _doom(rows: list[list[Site]], ranks: Ints, cause: str) -> None:
+def _doom(rows: list[list[Site]], ranks: Ints, whose: str, cause: str) -> None:
     for site in (site for row in rows for site in row):
         made = site.collective
-        site.hang = f"{made.op} {quote(made.name)} in the {made.group} group of ranks {spans(ranks.tolist())}", cause
+        group = f"the {made.group} group of ranks {spans(ranks.tolist())}{whose}"
+        site.hang = f"{made.op} {quote(made.name)} in {group}", cause
 
 
 def _request(route: _Route, rows: list[list[Site]], members: Ints, tenant: Tenant, shortcuts: Shortcuts) -> Request:

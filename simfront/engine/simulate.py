@@ -13,7 +13,7 @@ from simfront.engine.flow_log import FlowLog
 from simfront.engine.outcome import Outcome, mean_of, outcome_of
 from simfront.engine.prepare import prepare
 from simfront.engine.sites import Shortcuts, Site, link_bytes
-from simfront.engine.tenants import Tenant
+from simfront.engine.tenants import Tenant, of_job
 from simfront.engine.timeline import Process, Timeline
 from simfront.progress import Progress
 from simfront.units import format_time
@@ -76,7 +76,7 @@ class _Run:
         for _ in range(_MOST_REPEATS):
             timeline = self._timelines[job] = Timeline(tenant, sites, clock, newest_first=self._rules.newest_first)
             yield timeline.start()
-            self._check_survivors(timeline, tenant)
+            self._check_survivors(timeline, job)
             carried = {site: clock.carried.pop(site, 0.0) for site in self._versions[job]} if clock.carried else {}
             moved = link_bytes(carried, links) if steady_bytes is None else steady_bytes
             self._finished[job].append(outcome_of(timeline, moved))
@@ -102,13 +102,16 @@ class _Run:
                 versions.update(new.every)
             self._clock.switch(network, stand_ins)
 
-    def _check_survivors(self, timeline: Timeline, tenant: Tenant) -> None:
+    def _check_survivors(self, timeline: Timeline, job: int) -> None:
         """A dead GPU stops its job even if no collective is left to notice."""
+        tenant, whose = self._tenants[job], of_job(job, self._tenants)
         for fault in self._states[-1].outages:
             for rank in np.flatnonzero(tenant.gpus == fault.gpu).tolist():
                 if fault.at_s < timeline.started_s + (timeline.lanes[tenant.lane_of[rank]].end_s or 0.0):
                     raise would_hang(
-                        f"rank {rank}", f"GPU {fault.gpu} is down ({fault.text})", f" at {format_time(fault.at_s)}"
+                        f"rank {rank}{whose}",
+                        f"GPU {fault.gpu} is down ({fault.text})",
+                        f" at {format_time(fault.at_s)}",
                     )
 
 

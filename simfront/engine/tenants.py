@@ -30,6 +30,11 @@ class Tenant:
     paces: dict[int, Pace] = field(default_factory=dict)  # of the lanes that have a slow GPU
 
 
+def of_job(job: int, tenants: Sequence[Tenant]) -> str:
+    """Return the words that say whose ranks are meant, where that could be in doubt."""
+    return f" of job {job + 1}" * (len(tenants) > 1)
+
+
 def settle_in(
     program: Program, gpus: Ints, states: Sequence[Health], findings: Findings, *, exact: bool, apart: bool = False
 ) -> Tenant:

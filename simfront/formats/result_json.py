@@ -44,6 +44,8 @@ def read_result(text: Text) -> dict[str, Any]:
         if not (named and _is_amount(entry.get("count")) and _is_amount(entry.get("time_s"))):
             message = f"entry {number} of `collectives` lacks a sound name, op, group, count or time_s"
             raise fault("collectives", message)
+        if not (isinstance(stages := entry.get("stages", []), list) and all(map(_is_amount, stages))):
+            raise fault("stages", f"in entry {number} of `collectives`, `stages` is not a list of numbers")
     return document
 
 

@@ -65,7 +65,8 @@ def read_matrix(source: Iterable[tuple[int, str]], findings: Findings) -> Pasted
     )
     _check_symmetry(matrix, findings)
     findings.stop_on_errors()
-    return Pasted(matrix, {line.words[1]: line.words[0] for line in body if line.words[1:] and line.words[0] in names})
+    legend = (words for _, words in body if words[1:] and words[0] in names and not _is_entry(words[1]))
+    return Pasted(matrix, {words[1]: words[0] for words in legend})
 
 
 def _is_entry(word: str) -> bool:

@@ -29,13 +29,13 @@ _KEYS_OF_TIERS = {
 }
 
 
-def load_cluster(name: PathLike) -> Cluster:
+def load_cluster(name: Cluster | PathLike) -> Cluster:
     """Return the cluster that `-n` would name.
 
     Parameters
     ----------
     name
-        A SimAI topology file, a cluster TOML file, or `FAMILY[GPUS][:key=value,...]`.
+        A SimAI topology file, a cluster TOML file, `FAMILY[GPUS][:key=value,...]`, or a Cluster.
 
     Raises
     ------
@@ -47,6 +47,8 @@ def load_cluster(name: PathLike) -> Cluster:
     >>> load_cluster("hpn-dual2048:gpu=H100")
     <Cluster hpn-dual2048:gpu=H100: 2048 x H100 in hosts of 8>
     """
+    if isinstance(name, Cluster):
+        return name
     path = as_path(name, "cluster")
     match = _FAMILY.fullmatch(str(name))
     is_family = match is not None and match[1].lower() in families()
@@ -70,10 +72,6 @@ def load_cluster(name: PathLike) -> Cluster:
         given |= read_setting(key.strip(), value.strip(), findings, [])
         texts[key.strip().lower()] = value.strip()
     return build_cluster(str(name), Recipe(match[1].lower(), tuple(texts.items())), given, findings, {})
-
-
-def as_cluster(cluster: Cluster | PathLike) -> Cluster:
-    return cluster if isinstance(cluster, Cluster) else load_cluster(cluster)
 
 
 def with_keys(cluster: Cluster, keys: Mapping[str, object]) -> Cluster:

@@ -20,7 +20,7 @@ from simfront.workload.plan.setup import Context, Setup, resolve
 _SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm")
 
 
-def load_job(name: PathLike) -> Job:
+def load_job(name: Job | PathLike) -> Job:
     """Return the job in a job file or a launch script, or a bundled one. A script is read, and never run.
 
     Raises
@@ -34,11 +34,7 @@ def load_job(name: PathLike) -> Job:
     >>> job.tp, job.cluster
     (8, 'hpn-dual256')
     """
-    return job_in_file(name, {})
-
-
-def as_job(job: Job | PathLike) -> Job:
-    return job if isinstance(job, Job) else load_job(job)
+    return name if isinstance(name, Job) else job_in_file(name, {})
 
 
 def job_in_file(name: PathLike, flags: Mapping[str, Any]) -> Job:

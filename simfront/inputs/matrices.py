@@ -60,13 +60,20 @@ def _import(
 
 
 def _with_nics(pasted: Pasted, wanted: list[str], findings: Findings) -> Matrix:
+    """As in NCCL_IB_HCA, a leading ^ turns the list round, = rules out prefixes, and a port may follow a colon."""
     matrix = pasted.matrix
     known = {matrix.names[nic]: nic for nic in matrix.nics}
     known |= {alias: known[name] for alias, name in pasted.aliases.items() if name in known}
-    spelling = {name.lower(): nic for name, nic in known.items()}
-    for name in wanted:
-        if name.lower() not in spelling:
-            remedy = suggest(name, known) if known else "the matrix lists none: leave out --use-nics"
-            findings.error("bad-value", f"--use-nics names {quote(name)}, which is no NIC of the matrix", remedy)
+    chosen: set[int] = set()
+    for word in wanted:
+        name = word.lstrip("^=").partition(":")[0].lower()
+        exactly = {nic for other, nic in known.items() if other.lower() == name}
+        started = {nic for other, nic in known.items() if name and other.lower().startswith(name)}
+        if not (found := exactly or (set() if wanted[0].lstrip("^").startswith("=") else started)):
+            remedy = suggest(word, known) if known else "the matrix lists none: leave out --use-nics"
+            findings.error("bad-value", f"--use-nics names {quote(word)}, which is no NIC of the matrix", remedy)
+        chosen |= found
+    if wanted[0].startswith("^") and not (chosen := set(matrix.nics) - chosen) and not findings.failed:
+        findings.error("bad-value", "--use-nics leaves no NIC", "leave out fewer")
     findings.stop_on_errors()
-    return matrix.with_nics(sorted({spelling[name.lower()] for name in wanted}))
+    return matrix.with_nics(sorted(chosen))

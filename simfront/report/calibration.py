@@ -10,7 +10,7 @@ import numpy as np
 from simfront.arrays import Bools, Floats, Ints
 from simfront.cluster.model import Cluster
 from simfront.cluster.spec import Calibration
-from simfront.collectives.nccl.fitting import Observed
+from simfront.collectives.nccl.fitting import USUAL_BANDWIDTH, USUAL_LATENCY, Observed
 from simfront.diagnostics import Diagnostic, gravest_first, refuse
 from simfront.engine.alone import Timed
 from simfront.formats.cluster_toml import write_cluster_file
@@ -21,8 +21,6 @@ from simfront.report.timings import bottleneck
 from simfront.workload.rows import Op
 
 SCHEMA = 1
-# Sound clusters of one kind differ by up to 10% at large sizes and twofold at small ones, and the model errs too.
-_USUAL_BANDWIDTH, _USUAL_LATENCY = 0.15, 2.0
 
 
 class Compared(NamedTuple):
@@ -117,7 +115,7 @@ def _entry(run: Compared, cluster: Cluster, fitted: Calibration) -> dict[str, An
     largest = int(observed.sizes.argmax())
     limit = bottleneck(run.expected[largest], observed.sizes[largest] * factor, run.members, cluster.graph)
     verdict, reason = _verdict(run, bandwidth, limit["link"])
-    if latency and latency > _USUAL_LATENCY:
+    if latency and latency > USUAL_LATENCY:
         reason += f". Small sizes take {latency:.2g} times as long as expected"
         reason += ", which is usual on EFA or TCP, and not on InfiniBand or RoCE" * observed.spans_hosts
     return {
@@ -156,12 +154,12 @@ def _verdict(run: Compared, bandwidth: float | None, link: str) -> tuple[str, st
     if bandwidth is None:
         return "unknown", "no size is large enough to show the bandwidth; run nccl-tests with -e 4G"
     reached = f"the largest sizes reach {bandwidth:.0%} of the expected bandwidth"
-    if bandwidth > 1 + _USUAL_BANDWIDTH:
+    if bandwidth > 1 + USUAL_BANDWIDTH:
         return "fast", f"{reached}. The cluster is better than its description, or its switches reduce (SHARP)"
-    if bandwidth >= 1 - _USUAL_BANDWIDTH:
+    if bandwidth >= 1 - USUAL_BANDWIDTH:
         return "healthy", reached
     as_ring = None if run.ring_s is None else _median(run.ring_s / run.observed.measured_s, run.observed.large)
-    if as_ring and abs(as_ring - 1) <= _USUAL_BANDWIDTH:
+    if as_ring and abs(as_ring - 1) <= USUAL_BANDWIDTH:
         return "slow", f"{reached}, but {as_ring:.0%} of a ring's. If NCCL_ALGO=Ring was set, pass --algorithm ring"
     suspects = (
         "that every NIC is up at its full rate, that GPUDirect RDMA is on"

@@ -7,16 +7,20 @@ import numpy as np
 
 from simfront.diagnostics import Findings
 from simfront.engine.outcome import Calls
+from simfront.engine.record import LaneRecord
 from simfront.engine.sites import FREE, SMALL, Shortcuts
 from simfront.phrases import plural
 from simfront.units import format_time
 from simfront.workload.program import Program
 from simfront.workload.rows import PHASES
 
-COLUMNS = ("name", "line", "op", "group", "ranks", "bytes", "count", "time_s", "algorithm", "busbw_bytes_per_s")
+COLUMNS = (
+    *("name", "line", "op", "group", "ranks", "bytes", "count"),
+    *("time_s", "algorithm", "busbw_bytes_per_s", "stages"),
+)
 
 
-def tabulate(program: Program, calls: list[Calls]) -> list[dict[str, Any]]:
+def tabulate(program: Program, calls: list[Calls], lanes: list[LaneRecord]) -> list[dict[str, Any]]:
     """Return an entry for each name, operation, group and size, costliest first."""
     table = program.table
     first_line: dict[object, int] = {}
@@ -44,6 +48,7 @@ def tabulate(program: Program, calls: list[Calls]) -> list[dict[str, Any]]:
             time_s,
             merged[0].algorithm,
             size * op.bus_factor(ranks) / time_s if time_s > 0 else 0.0,
+            tuple(sorted({lanes[found.lane].stage for found in merged})),
         )
         entries.append(dict(zip(COLUMNS, values, strict=True)))
     return sorted(entries, key=lambda entry: (-entry["count"] * entry["time_s"], entry["line"] or 0))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from simfront.diagnostics import Diagnostic, Findings, gravest_first
+from simfront.diagnostics import Findings, gravest_first
 from simfront.formats.simai_report import ReportFile
 from simfront.phrases import plural
 from simfront.report.files import unguarded
@@ -35,19 +35,26 @@ class Side(NamedTuple):
     iteration_time_s: float
     breakdown_s: dict[str, float]
     rows: dict[tuple[str, ...], float]
-    diagnostics: tuple[Diagnostic, ...] = ()
+    first_stage: dict[tuple[str, ...], float]  # the same for rank 0's stage, where `rows` has each one's longest
+    adds_stages: bool = False  # it has a pipeline, and does not say which stages make a call
 
 
 def side_of_result(file: str, result: dict[str, Any]) -> Side:
-    rows = defaultdict[tuple[str, ...], float](float)
+    by_stage = defaultdict[tuple[str, ...], defaultdict[int, float]](lambda: defaultdict(float))
     for entry in result["collectives"]:
-        rows[entry["name"], "communication", entry["op"], entry["group"]] += entry["count"] * entry["time_s"]
+        for stage in entry.get("stages") or [0]:
+            by_stage[entry["name"], "communication", entry["op"], entry["group"]][stage] += (
+                entry["count"] * entry["time_s"]
+            )
+    rows = {key: max(stages.values()) for key, stages in by_stage.items()}
+    first = {key: stages[0] for key, stages in by_stage.items() if 0 in stages}
+    unsaid = any(entry["group"] == "pp" and "stages" not in entry for entry in result["collectives"])
     title = f"{result.get('workload', 'a workload')} on {result.get('cluster', 'a cluster')}"
     title += f", profile {result['profile']}" if "profile" in result else ""
     title += (
         f", with {', '.join(map(str, faults))}" if isinstance(faults := result.get("faults"), list) and faults else ""
     )
-    return Side(file, JSON, title, result["iteration_time_s"], result["breakdown_s"], rows)
+    return Side(file, JSON, title, result["iteration_time_s"], result["breakdown_s"], rows, first, unsaid)
 
 
 def side_of_report(file: str, report: ReportFile) -> Side:
@@ -63,7 +70,7 @@ def side_of_report(file: str, report: ReportFile) -> Side:
                 parts[cause] += _seconds(cell)
     if report.last:  # It has more digits than the summary, which older builds lack.
         parts["compute"], parts["total"] = (_seconds(report.last.cells[at]) for at in (3, 5))
-    return Side(file, CSV, None, parts.pop("total", 0.0), parts, rows)
+    return Side(file, CSV, None, parts.pop("total", 0.0), parts, rows, rows)
 
 
 def _seconds(cell: str) -> float:
@@ -99,13 +106,13 @@ def comparison(a: Side, b: Side) -> dict[str, Any]:
 
 
 def _in_common_terms(a: Side, b: Side) -> Iterator[Side]:
-    """Between the two formats, only communication by name can be compared, and CP counts as TP."""
+    """Between the two formats, only rank 0's communication by name can be compared, and CP counts as TP."""
     for side in (a, b):
         if a.format == b.format:
             yield side
             continue
         rows, parts = defaultdict[tuple[str, ...], float](float), dict(side.breakdown_s)
-        for (name, measure, *_), time_s in side.rows.items():
+        for (name, measure, *_), time_s in side.first_stage.items():
             if measure == "communication":
                 rows[name, measure] += time_s
         if cp_s := parts.pop("cp", 0):
@@ -116,12 +123,14 @@ def _in_common_terms(a: Side, b: Side) -> Iterator[Side]:
 def _caveats(a: Side, b: Side) -> Iterator[tuple[str, str]]:
     if a.format != b.format:
         yield (
-            "an EndToEnd.csv is rank 0's, counts cp as tp, and times a call from when it is queued; a JSON result has "
-            "the mean over stages, and times a call from its start",
+            "an EndToEnd.csv is rank 0's, counts cp as tp, and times a call from when it is queued; a JSON result's "
+            "causes are means over stages, and it times a call from its start",
             "for like with like, and for compute by row, give the EndToEnd.csv that `run -o` wrote",
         )
     for letter, side in (("A", a), ("B", b)):
         total_s = side.iteration_time_s
+        if side.adds_stages:
+            yield f"{letter} does not say which stage makes a call, so its rows add up those of several", "run it again"
         if "bubble" not in side.breakdown_s:
             yield f"{letter} does not tell its exposed time by cause", "SimAI's newer builds do"
         elif abs((parts_s := sum(side.breakdown_s.values())) - total_s) > _UNEXPLAINED * total_s > 0:

@@ -39,6 +39,17 @@ def check_writable(folder: Path, names: Iterable[str]) -> None:
         pass
 
 
+def check_apart(output: Path, inputs: Iterable[object]) -> None:
+    """Refuse to write over a file that the same command reads. Inputs that name no file are passed over."""
+    for name in (name for name in inputs if isinstance(name, str | os.PathLike)):
+        for path in (Path(name), Path(name, "config.json")):  # A model may be named by its folder.
+            with suppress(OSError, ValueError):
+                if output.samefile(path):
+                    raise refuse(
+                        "unwritable", "the output is also an input", "choose another name with -o", str(output)
+                    )
+
+
 def write_files(folder: Path, contents: Mapping[str, Iterable[str | bytes]]) -> list[Path]:
     """Write each file beside its place, and move them all in only when every one is complete. A .gz is gzipped."""
     with _staged(folder, contents) as drafts:

@@ -34,6 +34,12 @@ def write_outputs(folder: Path, jobs: Sequence[tuple[Document, Simulated]], *, o
     return write_files(folder, files)
 
 
+def left_over(folder: Path, written: list[Path]) -> list[Path]:
+    """Return the files of an earlier run that this one did not replace."""
+    patterns = (*_NAMES, *FLOW_FILES, *(f"job[0-9]*-{name}" for name in _NAMES))
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)}.difference(written))
+
+
 def _names(only_simai: bool) -> tuple[str, ...]:
     return (simai_report.FILE_NAME,) if only_simai else _NAMES
 
@@ -48,7 +54,8 @@ def _lines(name: str, result: Document, figures: RunFigures) -> Iterator[str]:
         case result_json.FILE_NAME:
             yield json.dumps(result, indent=2, allow_nan=False) + "\n"
         case "collectives.csv":
-            yield from csv_lines([collectives.COLUMNS, *(list(entry.values()) for entry in result["collectives"])])
+            entries = (entry | {"stages": " ".join(map(str, entry["stages"]))} for entry in result["collectives"])
+            yield from csv_lines([collectives.COLUMNS, *(list(entry.values()) for entry in entries)])
         case "links.csv":
             links = run.link_columns()
             yield from csv_lines(chain([list(links)], zip(*links.values(), strict=True)))
@@ -56,6 +63,6 @@ def _lines(name: str, result: Document, figures: RunFigures) -> Iterator[str]:
             yield from report(result, figures)
         case "trace.json":
             title = f"{result['workload']} on {result['cluster']}"
-            yield from trace(figures.activity, run.cluster.graph, figures.tiers, title)
+            yield from trace(figures.activity, *figures.courses, title)
         case _:
             yield from end_to_end(run.program, run.outcome, run.as_simai)

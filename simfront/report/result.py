@@ -69,7 +69,7 @@ class Result:
     ) -> None:
         self._run, self._explain = run, explain
         program, cluster, outcome = run.program, run.cluster, run.outcome
-        self._collectives = collectives.tabulate(program, outcome.calls)
+        self._collectives = collectives.tabulate(program, outcome.calls, run.record.lanes)
         findings = Findings(program.file)
         count, time_s = collectives.note_flowless(program, outcome.calls, shortcuts, findings)
 
@@ -158,7 +158,7 @@ class Result:
             "tokens_per_s": self.tokens_per_s,
             "peak_memory_bytes": self.peak_memory_bytes,
             "memory": memory_entries(self._run.program),
-            "collectives": [dict(entry) for entry in self._collectives],
+            "collectives": [entry | {"stages": list(entry["stages"])} for entry in self._collectives],
             "diagnostics": [found.to_dict() for found in self.diagnostics],
         }
 

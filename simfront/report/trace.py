@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simfront.cluster.graph import Graph
+from simfront.arrays import Floats
 from simfront.phrases import printable
-from simfront.report.views import load
 from simfront.report.views.activity import Activity
+from simfront.report.views.load import Course
 from simfront.units import format_time
 
 MOST_SLICES = 100_000
-_MOST_LANES, _INTERVALS, _LONGEST_NAME = 128, 500, 80
+_MOST_LANES, _LONGEST_NAME = 128, 80
 
 
 class _Slice(NamedTuple):
@@ -22,7 +22,7 @@ class _Slice(NamedTuple):
     what: str  # its name, category and arguments, as JSON without the braces
 
 
-def trace(activity: Activity, graph: Graph, tiers: list[load.Tier], title: str) -> Iterator[str]:
+def trace(activity: Activity, edges: Floats, courses: list[Course], title: str) -> Iterator[str]:
     lanes, notes = activity.lanes_shown(_MOST_LANES)
     tracks = {lane: activity.tracks(lane) for lane in lanes}
     turns = {lane: activity.passes(lane) for lane in lanes}
@@ -39,7 +39,6 @@ def trace(activity: Activity, graph: Graph, tiers: list[load.Tier], title: str) 
     yield _json({"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "links"}})
     for note in notes:
         yield ",\n" + _json({"ph": "i", "s": "g", "pid": 1, "ts": 0, "name": note})
-    edges, courses = load.courses(activity, graph, tiers, _INTERVALS)
     for course in courses:
         values = np.append(100 * course.busiest, 0).round(1)
         for at in np.flatnonzero(np.diff(values, prepend=-1)).tolist():

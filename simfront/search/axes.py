@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from simfront import limits
 from simfront.cluster.model import Cluster
 from simfront.cluster.spec import READERS
@@ -65,7 +67,7 @@ def too_large(count: str) -> SimfrontError:
 
 def _listed(name: str, values: Any) -> list[Any]:
     if is_single(name, values):
-        return [values]
+        return [values.item() if _is_scalar(values) else values]
     listed: list[Any] = []
     for value in values:
         listed.append(value)
@@ -78,7 +80,11 @@ def is_single(name: str, values: object) -> bool:
     """Whether an argument is one value, which every point has, and not a list of them."""
     if name == "chunk_layers" and isinstance(values, list | tuple):
         return all(isinstance(count, Integral) for count in values)
-    return isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable)
+    return isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable) or _is_scalar(values)
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, np.ndarray) and not value.ndim
 
 
 def _read(name: str, value: Any, findings: Findings) -> Any:
@@ -90,7 +96,11 @@ def _read(name: str, value: Any, findings: Findings) -> Any:
             return None
     if name in CLUSTER_KEYS:
         read = read_setting(name, str(value).strip(), findings, []).get(name)
-        return read if name == "oversubscription" or _is_plain(str(value), read) else str(value).strip()
+        return (
+            read
+            if name == "oversubscription" or isinstance(read, bool) or _is_plain(str(value), read)
+            else str(value).strip()
+        )
     if name == "fault":
         texts = [value or HEALTHY] if is_single(name, value) else value
         text = "+".join("".join(str(each).split()) for each in texts)

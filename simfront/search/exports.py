@@ -36,7 +36,10 @@ def export(document: dict[str, Any], path: Path) -> Path:
     if path.suffix.lower() == ".csv":
         content += csv_lines([columns, *cells])
     elif path.suffix.lower() == ".json":
-        content += json.dumps(document, indent=2, allow_nan=False), "\n"
+        try:
+            content += json.dumps(document, indent=2, allow_nan=False), "\n"
+        except (TypeError, ValueError) as error:  # in a column that the user has added
+            raise refuse("bad-value", f"JSON cannot hold the table: {error}", "write it as .csv", str(path)) from None
     elif path.suffix.lower() == ".html":
         from simfront.report.pages.sweep import sweep_page
 

@@ -52,11 +52,12 @@ class Processes:
                 self._workers[at] = self._start()
 
     def close(self) -> None:
-        for executor, last in self._workers:
-            if last.done():
-                self._spare[os.getpid()].append(executor)
-            else:
-                executor.shutdown(kill_workers=True)
+        with _deaf_to_interrupts():  # A second Ctrl-C would leave workers half stopped.
+            for executor, last in self._workers:
+                if last.done():
+                    self._spare[os.getpid()].append(executor)
+                else:
+                    executor.shutdown(kill_workers=True)
 
     def _start(self) -> tuple[Any, Pending]:
         idle: Pending = Future()

@@ -34,6 +34,7 @@ class Ranking:
         """Return what `simfront sweep --json` prints."""
         return {
             "schema": SCHEMA,
+            "shared": self.space.shared(),
             "axes": self.space.names,
             "columns": [*self.space.names, *RESULTS],
             "counts": self.counts,
@@ -135,8 +136,9 @@ def _note_results(rows: list[_Row], space: Space, findings: Findings) -> None:
         for severity, code, message, remedy in record["said"]:
             if severity == "warning" and message not in known:
                 warned[code].append((at, message, remedy))
-    for code, ((at, message, remedy), *more) in warned.items():
-        findings.warning(code, f"row {at}{f' and {len(more):,} more' * bool(more)}: {message}", remedy)
+    for code, ((at, message, remedy), *others) in warned.items():
+        more = len({row for row, _, _ in others} - {at})
+        findings.warning(code, f"row {at}{f' and {more:,} more' * bool(more)}: {message}", remedy)
 
     if len({round((record["tokens_per_s"] or 0) * record["iteration_time_s"]) for _, record in rows} - {0}) > 1:
         message = "the points differ in their tokens an iteration, and the order is by time"

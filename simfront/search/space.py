@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from simfront.cluster.faults import read_faults
 from simfront.cluster.model import Cluster
+from simfront.cluster.placement import read_placement
 from simfront.collectives.simai import SimaiProfile
 from simfront.diagnostics import Diagnostic, Findings, SimfrontError, refuse
-from simfront.inputs.clusters import as_cluster, with_keys
+from simfront.inputs.clusters import load_cluster, with_keys
 from simfront.phrases import plural
 from simfront.search.axes import (
     CLUSTER_KEYS,
@@ -34,7 +35,15 @@ from simfront.workload.plan.setup import Context
 from simfront.workload.plan.shape import shape_of
 
 _SCENERY = ("cluster", *CLUSTER_KEYS, *FILES, *RUN)
-_SETS_BATCH = ("tp", "cp", "micro_batch", "schedule", "gpus", "cluster")  # what the default batch depends on
+_SETS_BATCH = (
+    "tp",
+    "cp",
+    "micro_batch",
+    "schedule",
+    "gpus",
+    "cluster",
+    "placement",
+)  # what the default batch depends on
 
 
 class Case(NamedTuple):
@@ -78,6 +87,15 @@ class Space:
             names.sort(key=lambda name: LAYOUT.index(name) if name in LAYOUT else -1)
         return names
 
+    def files(self) -> list[object]:
+        """Return the names that may be those of files which the sweep reads."""
+        named = (value for name in FILES for value in self.axes.get(name, [getattr(self.job, name)]))
+        return [*named, *(cluster.file for cluster in self._clusters.values())]
+
+    def shared(self) -> Point:
+        """Return what every point has: the settings that the job gives, and each axis with one value."""
+        return {name: value for name, value in (self._given | self.fixed).items() if name not in self.names}
+
     def points(self) -> list[tuple[Point, Case | SimfrontError]]:
         """Return every point, with its case or with the reason why its cluster cannot be built."""
         points = list(islice(self._points(), MOST_POINTS + 1))
@@ -98,7 +116,7 @@ class Space:
         return {name: value for name, (value,) in axes.items()}
 
     def job_at(self, point: Point) -> Job:
-        return replace(self.job, **{name: value for name, value in point.items() if name in JOB})
+        return replace(self.job, **self._settings_at(point))
 
     def cluster_at(self, point: Point) -> Cluster:
         return self._fabric(self.fixed | point).cluster
@@ -150,8 +168,15 @@ class Space:
                     break
             findings.stop_on_errors()
 
+    def _settings_at(self, point: Point) -> Point:
+        """A job that gives no size fills its placement's list."""
+        settings, values = {name: value for name, value in point.items() if name in JOB}, self.fixed | point
+        if values.get("placement") and not settings.get("gpus", self.job.gpus):
+            settings["gpus"] = _listed_gpus(values["placement"], self._fabric(values).cluster)
+        return settings
+
     def _case(self, point: Point, scene: Scene) -> Case:
-        values = self._given | {name: value for name, value in point.items() if name in JOB}
+        values = self._given | self._settings_at(point)
         settings = {name: value for name, value in values.items() if value != JOB[name].default}
         return Case(scene, settings, digest(scene.digest, sorted(settings.items())))
 
@@ -186,7 +211,7 @@ class Space:
         for each in self.axes.get("cluster", [job.cluster]):
             name = each.name if isinstance(each, Cluster) else each
             seen[name] += 1
-            clusters[name if seen[name] == 1 else f"{name} ({seen[name]})"] = as_cluster(each)
+            clusters[name if seen[name] == 1 else f"{name} ({seen[name]})"] = load_cluster(each)
         return clusters
 
     def _common_job(self, job: Job) -> Job:
@@ -213,5 +238,14 @@ class Space:
         def values(name: str) -> list[Any]:
             return self.axes.get(name, [getattr(job, name)])
 
-        gpus = [count or cluster.gpus for count in values("gpus") for cluster in self._clusters.values()]
+        placements = self.axes.get("placement", [self.fixed.get("placement")])
+        gpus = [
+            count or _listed_gpus(placement, cluster) or cluster.gpus
+            for count, placement, cluster in product(values("gpus"), placements, self._clusters.values())
+        ]
         return min(lcm(*gpus) * lcm(*values("micro_batch")) * (2 if "dualpipe" in values("schedule") else 1), 2**31)
+
+
+def _listed_gpus(placement: str | None, cluster: Cluster) -> int | None:
+    gpus = read_placement(placement, cluster, 0, Findings()).gpus
+    return None if gpus is None else len(gpus)

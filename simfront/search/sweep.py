@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from simfront.api.run import run
 from simfront.cluster.model import Cluster
 from simfront.diagnostics import Findings, SimfrontError, refuse
-from simfront.inputs.jobs import as_job
+from simfront.inputs.jobs import load_job
 from simfront.inputs.paths import PathLike, as_path
 from simfront.jit import announce_compilation
+from simfront.report.files import check_apart
 from simfront.search.driver import Driver
 from simfront.search.exports import check_export, export, is_export
 from simfront.search.meter import Meter
@@ -109,7 +110,14 @@ def search(
     path = None if output is None else as_path(output, "output")
     if path and is_export(path):
         check_export(path)
-    space = Space(as_job(job), axes, search=layouts)
+    elif path and path.suffix.lower() == ".gz":
+        raise refuse("unknown-format", "a sweep writes no gzipped file", "leave out the .gz", str(path))
+    elif path and path.suffix != STORE_SUFFIX:
+        remedy = "for a table, end the name in .csv, .parquet, .json or .html"
+        findings.note("store-only", f"{path} is a store to resume from, and no table", remedy)
+    space = Space(load_job(job), axes, search=layouts)
+    if path:
+        check_apart(path, space.files())
     points = space.points()
     cases = {case.key: (point, case) for point, case in points if isinstance(case, Case)}
     stopped: KeyboardInterrupt | LostError | None = None

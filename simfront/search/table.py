@@ -89,9 +89,12 @@ class SweepTable(pd.DataFrame):
     def write(self, path: PathLike) -> Path:
         """Write the table, whole or not at all, as .csv, .parquet, .json or .html."""
         check_export(target := as_path(path, "output"))
-        rows = self.astype(object).where(self.notna(), None).to_dict("records")
+        labels = [name for name in self.index.names if name is not None and name not in self.columns]
+        table = self.reset_index(labels) if labels else self
+        rows = table.astype(object).where(table.notna(), None).to_dict("records")
+        shared = {"shared": self._space.shared()} if hasattr(self, "_space") else {}
         said = {"diagnostics": [found.to_dict() for found in getattr(self, "diagnostics", ())]}
-        return export({"columns": list(self.columns), "rows": rows} | said, target)
+        return export(shared | {"columns": list(table.columns), "rows": rows} | said, target)
 
     def plot_breakdown(self, rows: int = 15, *, ax: "Axes | None" = None) -> "Axes":
         """Draw where the time of the fastest rows goes, as stacked bars."""

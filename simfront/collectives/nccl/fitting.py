@@ -22,6 +22,10 @@ _LARGEST_SIZES = 3
 _SMALL_BYTES = 2**16
 _ROUNDS, _HALVINGS, _DIGITS = 3, 18, 3
 _NOTICEABLE = math.log(1.1)
+# Sound clusters of one kind differ by up to 10% at large sizes and twofold at small ones, and the model errs too.
+USUAL_BANDWIDTH, USUAL_LATENCY = 0.15, 2.0
+_NUDGE, _LEAST_EFFECT = 0.02, 0.25  # an efficiency that is 2% lower must add a quarter of that to the time
+_TO_SHOW = {False: "add a run with NCCL_ALGO=Ring, up to 4 GiB", True: "add a run with one GPU in each host"}
 # Each constant's value for the quickest and for the slowest cluster.
 _RANGES = {
     "nvlink_efficiency": (1.0, 1e-3),
@@ -68,14 +72,39 @@ def fit_calibration(runs: Sequence[Observed], cluster: Cluster, findings: Findin
                 if cluster.hosts > 1 or not spans_hosts:
                     where = "over several hosts" if spans_hosts else "within one host"
                     findings.note("not-fitted", f"{key} was left as it is: no log has {sizes} {where}")
+        if keys[0] in shown and not _limits(keys[0], shown[keys[0]], found, wiring):
+            if _error(shown[keys[0]], found, wiring) > math.log(1 - USUAL_BANDWIDTH):
+                del shown[keys[0]]
+                message = f"{keys[0]} was left as it is: something else limits the logs' largest sizes"
+                findings.note("not-fitted", message, _TO_SHOW[spans_hosts])
+            else:
+                message = f"the slow runs were put down to {keys[0]}, though a sound cluster is not limited by it there"
+                findings.warning("doubtful-fit", message, _TO_SHOW[spans_hosts])
         for done in range(1, _ROUNDS + 1):
             for key, rows in shown.items():
                 value = _solve(key, rows, found, wiring)
                 found = replace(found, **{key: getattr(cluster.calibration, key) if value is None else value})
-                if value is None and done == _ROUNDS and abs(_error(rows, found, wiring)) > _NOTICEABLE:
-                    message = f"{key} was left as it is: no value that it can take explains the logs"
-                    findings.warning("not-fitted", message, "check the cluster's gpu, its rates and its NICs per host")
+                if value is None and done == _ROUNDS:
+                    _say_unexplained(key, _error(rows, found, wiring), findings)
     return found
+
+
+def _say_unexplained(key: str, error: float, findings: Findings) -> None:
+    if key.endswith("latency") and _NOTICEABLE < error < math.log(USUAL_LATENCY):
+        message = f"{key} was left as it is: small sizes took {1 - math.exp(-error):.0%} less time than expected"
+        findings.note("not-fitted", f"{message}, which is more than it can take off")
+    elif abs(error) > _NOTICEABLE:
+        message = f"{key} was left as it is: no value that it can take explains the logs"
+        findings.warning("not-fitted", message, "check the cluster's gpu, its rates and its NICs per host")
+
+
+def _limits(key: str, rows: list[tuple[Observed, Bools]], others: Calibration, wiring: str) -> bool:
+    """Whether an efficiency shows in the times. If not, a fit would lower it until it did, to explain a trifle."""
+    tuning = rows[0][0].tuning.calibrated(others, wiring)
+    inside = tuning.chip.nvlink_efficiency if wiring in ("switch", "mesh") else tuning.pcie_efficiency
+    now = tuning.network_efficiency if key == "network_efficiency" else inside
+    before, after = (_error(rows, replace(others, **{key: now * share}), wiring) for share in (1, 1 - _NUDGE))
+    return after - before > _NUDGE * _LEAST_EFFECT
 
 
 def _error(rows: list[tuple[Observed, Bools]], measured: Calibration, wiring: str) -> float:

@@ -128,7 +128,11 @@ def _kinds(bundles: list[Bundle], gpu: str | None) -> dict[tuple[str, float | No
     kinds.sort(key=lambda kind: (list(tiers).index(kind[0]), kind[1] or 0))
     with_rates = len(kinds) <= len(colours.SERIES)
     names = [tiers[tier] + f", {_rate(rate)}" * with_rates for tier, rate in kinds]
-    chosen = dict(zip(dict.fromkeys(names), colours.SERIES, strict=False))
+    # A tier has the same colour in every picture. Its further rates take those of the tiers that are absent.
+    own = {tier: colour for tier, colour in zip(tiers, colours.SERIES, strict=False) if tier in dict(kinds)}
+    spare, chosen = [colour for colour in colours.SERIES if colour not in own.values()], dict[str, str]()
+    for (tier, _), name in zip(kinds, names, strict=True):
+        chosen[name] = chosen.get(name) or own.pop(tier, None) or spare.pop()
     return {kind: (name, chosen[name]) for kind, name in zip(kinds, names, strict=True)}
 
 

@@ -38,7 +38,11 @@ class RunFigures:
 
     @cached_property
     def tiers(self) -> list[load.Tier]:
-        return load.tiers(self.run.cluster.graph, self.run.utilization)
+        return load.tiers(self.run.cluster.graph, self.run.link_rate, self.run.utilization)
+
+    @cached_property
+    def courses(self) -> tuple[Floats, list[load.Course]]:
+        return load.courses(self.activity, self.run.rates(), self.tiers, _INTERVALS)
 
     def named(self, name: str) -> Figure:
         makers: dict[str, Callable[[], Figure]] = {
@@ -78,7 +82,7 @@ class RunFigures:
 
     def _link_load(self) -> Figure:
         title, graph, names = "Link load over time", self.run.cluster.graph, tier_names(self.run.cluster.gpu)
-        edges, courses = load.courses(self.activity, graph, self.tiers, _INTERVALS)
+        edges, courses = self.courses
         if not courses:
             return Figure(title, [], base.layout(100), ["No link carried traffic."])
         (factor, unit), count = base.time_unit(edges[-1]), len(courses)
@@ -91,11 +95,11 @@ class RunFigures:
             layout[f"yaxis{number}"] = base.axis(
                 domain=[(count - at - 1) / count, top], tickformat=".3~%", rangemode="tozero", fixedrange=True, nticks=4
             )
-            text = f"<b>{names[tier.name]}</b>, busiest {base.label(graph.link_name(tier.busiest))}"
+            text = f"<b>{names[tier.name]}</b>; busiest overall: {base.label(graph.link_name(tier.busiest))}"
             place = {"x": 0, "y": top, "xref": "paper", "yref": "paper", "xanchor": "left", "yanchor": "bottom"}
             layout["annotations"].append(place | {"text": text, "showarrow": False})
             for name, values, style in (
-                ("the tier's busiest link", busiest, {"line": {"color": colours.RED, "width": 1, "shape": "hv"}}),
+                ("the busiest link just then", busiest, {"line": {"color": colours.RED, "width": 1, "shape": "hv"}}),
                 ("mean of the links in use", mean, {"line": {"color": colours.BLUE, "width": 1, "shape": "hv"}}),
             ):
                 series = {"x": edges * factor, "y": np.append(values, values[-1]), "yaxis": f"y{number}"}

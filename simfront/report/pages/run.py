@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from simfront.phrases import spans
 from simfront.report.figures.run import RunFigures
 from simfront.report.pages.builder import Column, Page
 from simfront.report.words import (
@@ -15,6 +16,7 @@ _COUNT, _SHARE = "{:,}".format, "{:.1%}".format
 _COLLECTIVES = {
     "name": Column("name"),
     "line": Column("line", str),
+    "stages": Column("stages"),
     "op": Column("op"),
     "group": Column("group"),
     "ranks": Column("ranks", _COUNT),
@@ -54,18 +56,22 @@ def report(result: Document, figures: RunFigures) -> Iterator[str]:
         page.note("This is the job's first iteration. The other figures leave out the other jobs' traffic.")
     show("link_load")
     if result["faults"]:
-        page.note("Rates are those of sound links. Here, but not in the next figure, routes are those at the start.")
+        page.note("A slowed link is held against the rate that it has left. Here, routes are those at the start.")
     show("fabric")
     page.table(_TIERS, list(_tiers(result, figures)))
     page.note("A link is one direction of a cable. links.csv has every one.")
     show("traffic")
     show("memory")
     page.section("Collectives")
-    entries = [entry | {"total_s": entry["count"] * entry["time_s"]} for entry in result["collectives"]]
-    keys = [key for key in _COLLECTIVES if key != "line" or any(entry["line"] for entry in entries)]
+    entries = [
+        entry | {"total_s": entry["count"] * entry["time_s"], "stages": spans(entry["stages"])}
+        for entry in result["collectives"]
+    ]
+    shown = {"line": any(entry["line"] for entry in entries), "stages": result["parallelism"]["pp"] > 1}
+    keys = [key for key in _COLLECTIVES if shown.get(key, True)]
     rows = [[entry[key] for key in keys] for entry in entries]
     page.table([_COLLECTIVES[key] for key in keys], rows, "collectives.csv has them all.")
-    page.note("Calls are counted on one rank, and timed from start to end, whether or not anything waited for them.")
+    page.note("Calls are counted on the rank that makes most, and timed from start to end, waited for or not.")
     page.diagnostics(result["diagnostics"])
     return page.lines()
 

@@ -48,6 +48,8 @@ def sweep_page(sweep: Document) -> Iterator[str]:
     counts = Counter(str(row["status"]).replace("_", " ") for row in rows if "status" in row)
     best = [("fastest", format_time(row[_TIME])) for row in timed[:1]]
     page.facts([*best, *((status, f"{count:,}") for status, count in counts.items())])
+    if shared := sweep.get("shared"):
+        page.note(f"Every point has {point_name(shared, list(shared))}.")
     if timed and axes:
         page.note(f"The fastest has {point_name(timed[0], axes)}.")
     if timed and all(f"{cause}_s" in columns for cause in CAUSES):

@@ -30,11 +30,13 @@ def show_comparison(document: Document, top: int) -> None:
         )
         page.table("Llrrrr", ("name", "", *_FIGURES), cells)
     else:
-        page.line("  none: every row takes the same time in both")
+        page.line("  none: " + ("every row takes the same time in both" if document["rows"] else "neither has a row"))
     page.diagnostics(document["diagnostics"])
 
 
 def _figures(pair: Document) -> tuple[str, str, str, str]:
+    if pair["ratio"] is not None and abs(pair["ratio"] - 1) < _ROUNDING:
+        pair = pair | {"difference_s": 0.0, "ratio": 1.0}
     a, b, difference = ("-" if pair[key] is None else format_time(pair[key]) for key in ("a_s", "b_s", "difference_s"))
     sign = "+" * ((pair["difference_s"] or 0) > 0)
     return a, b, sign + difference, "" if pair["ratio"] is None else f"{pair['ratio'] - 1:+.1%}"

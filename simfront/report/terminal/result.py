@@ -1,6 +1,6 @@
 """The summary of a run."""
 
-from simfront.phrases import plural
+from simfront.phrases import plural, spans
 from simfront.report.terminal.page import Page
 from simfront.report.words import (
     CAUSE_NAMES,
@@ -46,12 +46,15 @@ def show_result(result: Document, gpu: str | None) -> None:
     if costly := [entry for entry in result["collectives"] if entry["time_s"] > 0]:
         more = f" ({_COSTLIEST} of {len(costly):,})" if len(costly) > _COSTLIEST else ""
         page.heading(f"Costliest collectives{more}")
+        staged = any(len(entry["stages"]) < result["parallelism"]["pp"] for entry in costly[:_COSTLIEST])
         page.table(
-            "LLlrrrr",
-            ("name", "op", "group", "size", "calls", "each", "bus GB/s"),
-            ((*call_cells(entry), f"{entry['busbw_bytes_per_s'] / 1e9:,.1f}") for entry in costly[:_COSTLIEST]),
+            "LLlrrrr" + "L" * staged,
+            ("name", "op", "group", "size", "calls", "each", "bus GB/s", *["stages"] * staged),
+            (
+                (*call_cells(entry), f"{entry['busbw_bytes_per_s'] / 1e9:,.1f}", *[spans(entry["stages"])] * staged)
+                for entry in costly[:_COSTLIEST]
+            ),
         )
-
     link = result["bottleneck"]
     page.heading("Busiest link")
     page.line(

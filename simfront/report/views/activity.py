@@ -92,6 +92,9 @@ class Activity:
         return shown, [note]
 
     def lane_name(self, lane: int) -> str:
+        return self._place(lane) + " (slow)" * (self.record.lanes[lane].slowed_s > _ROUNDING * self.end_s)
+
+    def _place(self, lane: int) -> str:
         stage, ranks = self.record.lanes[lane][:2]
         if len(self.record.lanes) == self.program.layout.pp:
             return f"stage {stage}"

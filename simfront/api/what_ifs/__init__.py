@@ -1,0 +1,1 @@
+"""Changes to a run that might shorten it. Each is one that the user can make, as its advice says."""
