@@ -200,7 +200,7 @@ def test_faults_are_reported_by_line(config, key, code):
 
 
 @pytest.mark.parametrize(
-    ("text", "line"), [('{\n"a": 1,\n}', 3), ("[1]", 1), ("[" * 100_000, 1), ('{"a":\n', 2)], ids=range(4)
+    ("text", "line"), [('{\n"a": 1,\n"b"}', 3), ("[1]", 1), ("[" * 100_000, 1), ('{"a":\n', 2)], ids=range(4)
 )
 def test_bad_json(text, line):
     assert [(fault.code, fault.lines) for fault in errors(read, text)] == [("bad-json", (line,))]
