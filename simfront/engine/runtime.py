@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Sequence
 
 import numpy as np
 import simpy
+from simpy.events import NORMAL
 
 from simfront.arrays import Floats
 from simfront.cluster.health import ClusterState, ClusterStates, would_hang
@@ -23,23 +24,22 @@ from simfront.units import format_time
 
 Process = Generator[simpy.Event, object, None]
 
-_EVENTS_PER_TICK = 64
+_EVENTS_PER_TICK = 512
 _MOST_CHANGES = 100_000
 _WHOLE = Unfinished(1.0, 1.0)
-_FIELDS, _END = len(Calls._fields), Calls._fields.index("end_s")
+_FIELDS, _START, _END = len(Calls._fields), Calls._fields.index("start_s"), Calls._fields.index("end_s")
 
 
 class Call(simpy.Event):
     """One call of a collective: a SimPy event that fires when the call ends."""
 
-    number: int  # in the event log
-    collective: PreparedCollective
     launched_s: float  # when it was last put on a network,
     left: Unfinished  # and what was left of it then
 
-    def end_in(self, delay_s: float) -> None:
-        self._ok, self._value = True, None
-        self.env.schedule(self, delay=delay_s)
+    def __init__(self, env: simpy.Environment, number: int, collective: PreparedCollective) -> None:
+        self.env, self.callbacks, self._ok = env, [], True
+        self.number = number  # in the event log
+        self.collective = collective
 
 
 class Runtime:
@@ -50,18 +50,19 @@ class Runtime:
     """
 
     def __init__(self, states: ClusterStates, options: EngineOptions, findings: Findings) -> None:
-        self.env, self.options = simpy.Environment(), options
+        self.env, self.options = simpy.Environment(0.0), options
         self.until_s = math.inf
         self._states = states.where(lambda fault: len(fault.cables) > 0)
         self.changes = self._states.changes  # whether the network does
         self.epochs: list[Epoch] = []
         self.carried = defaultdict[PreparedCollective, float](float)  # with `changes`: calls, by the route they took
         self.flow_log: FlowLog | None = None
+        self.calls_started = 0
         self._state, self._findings = self._states.constant, findings
         self._stalled: list[Call] = []
         self._stalled_s = defaultdict[int, float](float)  # by call
         self._running: dict[int, Call] = {}  # by batch
-        self._calls = array("d")  # the rows of `Calls`, end to end
+        self._calls = array("d")  # the rows of `Calls`, end to end. An end is written as soon as it is known.
 
     def prepare(
         self, op: Op, members: Sequence[int], size_bytes: int, category: Group = Group.WORLD
@@ -93,11 +94,10 @@ class Runtime:
         and `after` the call that it was queued behind, if that is what held it back. A collective that makes
         flows may move only a `share` of the size that it was prepared for.
         """
-        call = Call(self.env)
-        call.number, call.collective = self.calls_started, collective
-        call.callbacks.append(self._log_end)
-        self._calls.extend((collective.number, self.env.now, math.inf, issuer, after))
-        self._launch(call, _WHOLE if share == 1 else Unfinished(share, 1.0))
+        call, now_s = Call(self.env, self.calls_started, collective), self.env.now
+        self.calls_started += 1
+        self._calls.fromlist([collective.number, now_s, math.inf, issuer, after])
+        self._launch(call, _WHOLE if share == 1 else Unfinished(share, 1.0), now_s)
         return call
 
     def run(self, tick: Callable[[], None] = lambda: None) -> None:
@@ -110,7 +110,7 @@ class Runtime:
         if self.changes:
             self._change_to(next(self._states.periods()).state)
             self.env.process(self._follow_faults())
-        while all(self._advance() for _ in range(_EVENTS_PER_TICK)):
+        while self._advance():
             tick()
 
     def report(self) -> None:
@@ -128,13 +128,10 @@ class Runtime:
         logs = [each.congestion.log(counts_starts=self.changes) for each in self._routed.preparers.values()]
         return CongestionLog.joined(logs)
 
-    @property
-    def calls_started(self) -> int:
-        return len(self._calls) // _FIELDS
-
     def calls(self, first: int = 0) -> Calls:
         """Return the log of the calls so far, from number `first` on."""
         collective, start_s, end_s, issuer, after = np.array(self._calls[first * _FIELDS :]).reshape(-1, _FIELDS).T
+        end_s[end_s > self.env.now] = math.inf
         return Calls(collective.astype(np.int64), start_s, end_s, issuer.astype(np.int64), after.astype(np.int64))
 
     def unmoved(self) -> dict[PreparedCollective, Floats]:
@@ -142,45 +139,55 @@ class Runtime:
         return {call.collective: self._network.unmoved(batch, self.env.now) for batch, call in self._running.items()}
 
     def _advance(self) -> bool:
-        """Run the network's next events or SimPy's next one, and return whether the run goes on."""
-        env, network, horizon_s = self.env, self._network, self.env.peek()
-        if horizon_s > self.until_s:
-            if self.flow_log and self._running:
-                self.flow_log.cut(env.now, "the longest job ends then")
-            return False
-        if network.next_s <= horizon_s and (finished := network.advance(horizon_s)):
-            for batch in finished:
-                call = self._running.pop(batch)
-                if self.flow_log and self.flow_log.is_open:
-                    self.flow_log.add(call.collective, self._calls[call.number * _FIELDS + 1], *network.times_s(batch))
-                call.end_in(max(network.now_s - env.now, 0.0) + call.collective.spec.delay_s)
-        elif horizon_s < math.inf:
-            env.step()
-        else:
-            return False
+        """Run some of the network's and SimPy's events, and return whether the run goes on."""
+        env, peek, step = self.env, self.env.peek, self.env.step
+        for _ in range(_EVENTS_PER_TICK):
+            network, horizon_s = self._network, peek()
+            if horizon_s > self.until_s:
+                if self.flow_log and self._running:
+                    self.flow_log.cut(env.now, "the longest job ends then")
+                return False
+            if network.next_s <= horizon_s and (finished := network.advance(horizon_s)):
+                now_s = env.now
+                ahead_s = network.now_s - now_s if network.now_s > now_s else 0.0
+                for batch in finished:
+                    call = self._running.pop(batch)
+                    if self.flow_log and self.flow_log.is_open:
+                        called_s = self._calls[call.number * _FIELDS + _START]
+                        self.flow_log.add(call.collective, called_s, *network.times_s(batch))
+                    self._end(call, now_s, ahead_s + call.collective.spec.delay_s)
+            elif horizon_s < math.inf:
+                step()
+            else:
+                return False
         return True
 
-    def _launch(self, call: Call, left: Unfinished) -> None:
+    def _launch(self, call: Call, left: Unfinished, now_s: float) -> None:
         """Put what is left of a call on the present network."""
         live = self._live[call.collective.number]
-        call.launched_s, call.left = self.env.now, left
+        call.launched_s, call.left = now_s, left
         if live.blocked:
             if for_good := self._routed.collectives(self._state.lasting())[live.number].blocked:
                 raise self._hang(live.spec, *for_good)
             self._stalled.append(call)
             return
         if live.batch is None or (traffic := live.traffic) is None or self.options.uncontended:
-            call.end_in(live.isolated_s)
+            self._end(call, now_s, live.isolated_s)
             return
         if self.changes:
             self.carried[live] += left.share
-        amounts = (traffic.wire_bytes, traffic.delay_s, traffic.shortest_s) if left is _WHOLE else left.of(traffic)
-        self._network.start(live.batch.number, float(self.env.now), *amounts)
-        self._running[live.batch.number] = call
-        self._congestion.note_start(live, self.env.now, left.share)
+        batch = live.batch.number
+        if left is _WHOLE:
+            self._network.start(batch, now_s, traffic.wire_bytes, traffic.delay_s, traffic.shortest_s)
+        else:
+            self._network.start(batch, now_s, *left.of(traffic))
+        self._running[batch] = call
+        self._congestion.note_start(live, now_s, left.share)
 
-    def _log_end(self, call: Call) -> None:
-        self._calls[call.number * _FIELDS + _END] = self.env.now
+    def _end(self, call: Call, now_s: float, delay_s: float) -> None:
+        """Have a call end after a delay."""
+        call._value, self._calls[call.number * _FIELDS + _END] = None, now_s + delay_s
+        self.env.schedule(call, NORMAL, delay_s)
 
     def _open(self, *, closed: bool) -> None:
         self._routed = RoutedStates(self._state, self.options, self._findings, closed=closed)
@@ -219,7 +226,7 @@ class Runtime:
         self._begin_epoch()
         for call, left in unfinished:
             self.epochs[-1].resumed.append((call.collective.number, left))
-            self._launch(call, left)
+            self._launch(call, left, self.env.now)
 
     def _interrupt(self, batch: int, call: Call) -> Unfinished:
         """Return what is left of a running call."""

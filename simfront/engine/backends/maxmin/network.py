@@ -12,6 +12,7 @@ from simfront.engine.backends.maxmin.kernels.event_loop import advance, launch
 from simfront.engine.backends.maxmin.kernels.state import FIFO, FLOW, HEAP, IDLE, LINK, NONE, USE
 from simfront.jit import entry_point, warm_up
 
+_FLOAT = np.dtype(np.float64)
 _USUAL_FLOWS = 2048  # Memory is taken only as it is written to, but growing an array writes to all of it.
 
 
@@ -48,8 +49,8 @@ class MaxMinNetwork:
         self._events = np.zeros(len(capacity) + _USUAL_FLOWS, HEAP)
         self._dirty_links = np.zeros(len(self._events), HEAP)
         self._fifo = np.array([(math.inf, NONE, NONE)], FIFO)
-        self._unfinished = np.zeros(0, np.int32)
-        self._finished = np.zeros(0, np.int32)
+        # Python reads these two at every call, and a memoryview is several times as quick for that as an array.
+        self._unfinished = self._finished = np.zeros(0, np.int32).data
         self._first_flow = [0]
         self._use_count = 0
         self._follower_count = 0
@@ -64,8 +65,8 @@ class MaxMinNetwork:
         self._dirty_links = grown(self._dirty_links, len(self._links) + end + 2)
         self._uses = grown(self._uses, end_use)
         self._followers = grown(self._followers, end_follower)
-        self._unfinished = grown(self._unfinished, batch + 1)
-        self._finished = grown(self._finished, batch + 1)
+        self._unfinished = grown(np.asarray(self._unfinished), batch + 1).data
+        self._finished = grown(np.asarray(self._finished), batch + 1).data
 
         flows, uses = self._flows[first:end], self._uses[self._use_count : end_use]
         follower_start = self._follower_count + np.searchsorted(order[:, 0], np.arange(count + 1))
@@ -82,19 +83,19 @@ class MaxMinNetwork:
         return batch
 
     def start(self, batch: int, now_s: float, amount: Floats, delay_s: Floats, shortest_s: float = 0.0) -> None:
-        first = self._first_flow[batch]
-        if self._unfinished[batch] or not len(amount) == len(delay_s) == self._first_flow[batch + 1] - first:
+        first, count = self._first_flow[batch], len(amount)
+        if self._unfinished[batch] or not count == len(delay_s) == self._first_flow[batch + 1] - first:
             raise ValueError(f"batch {batch} is still running, or has another number of flows")
-        self._unfinished[batch] = len(amount)
-        amount, delay_s = np.ascontiguousarray(amount, np.float64), np.ascontiguousarray(delay_s, np.float64)
-        self.next_s = min(self.next_s, self._launch(first, now_s, amount, delay_s, shortest_s))
+        self._unfinished[batch] = count
+        amount, delay_s = np.ascontiguousarray(amount, _FLOAT), np.ascontiguousarray(delay_s, _FLOAT)
+        if (next_s := self._launch(first, now_s, amount, delay_s, shortest_s)) < self.next_s:
+            self.next_s = next_s
 
     def advance(self, until_s: float) -> list[int]:
         while self.next_s <= until_s and self.next_s < math.inf:
             count, self.now_s, self.next_s = self._advance(NONE, self.now_s, until_s)
             if count:
-                finished: list[int] = self._finished[:count].tolist()
-                return finished
+                return self._finished[:count].tolist()
         return []
 
     def set_capacity(self, link: int, capacity: float, now_s: float) -> list[int]:
@@ -104,8 +105,7 @@ class MaxMinNetwork:
         if not len(self._flows):
             return []
         count, self.now_s, self.next_s = self._advance(link, now_s, now_s)
-        finished: list[int] = self._finished[:count].tolist()
-        return finished
+        return self._finished[:count].tolist()
 
     def rates(self, batch: int) -> Floats:
         """Return the present rate of each flow of a batch."""
@@ -136,7 +136,7 @@ class MaxMinNetwork:
         self._launch = partial(entry_point(launch, *armed, 0, 0.0, some, some, 0.0), *armed)
         arrays = (
             *(self._flows, self._uses, self._followers, self._links, self._events, self._dirty_links),
-            *(self._fifo, self._changed_flows, self._unfinished, self._finished),
+            *(self._fifo, self._changed_flows, np.asarray(self._unfinished), np.asarray(self._finished)),
         )
         self._advance = partial(entry_point(advance, *arrays, 0, 0.0, 0.0), *arrays)
 

@@ -115,15 +115,18 @@ class RankClass:
     def _work(self, kind: int, blocks: tuple[Block, ...]) -> Process:
         """Run one pass. Each streak of skipped calls takes one row in the log."""
         calls, queues, flow_log, start_s = self.calls, self._queued, self._flow_log, self._time_s()
+        skipped = self.log.skipped
         for first, (cells, last_s) in self._steps.of(blocks):
             streak_s, streak_first, may_skip = 0.0, None, self._may_skip and not (flow_log and flow_log.is_open)
             for step, (compute_s, wait, number, cell) in enumerate(cells, first):
                 self._ahead_s += compute_s
                 if wait != NO_WAIT and queues[wait]:
-                    self._end_streak(streak_s, streak_first, step)
+                    if streak_first is not None:
+                        skipped.fromlist([streak_s, streak_first, step])
                     streak_first, self._step = None, step
                     yield self._catch_up()
-                    yield from self._drain(self.queues[wait])
+                    if queues[wait]:
+                        yield from self._drain(self.queues[wait])
                 if number == NO_CALL:
                     continue
                 entry = calls[number]
@@ -131,49 +134,35 @@ class RankClass:
                     if streak_first is None:
                         streak_s, streak_first = self._env.now + self._ahead_s, step
                     self._ahead_s += entry.exposed_s
-                else:
-                    self._end_streak(streak_s, streak_first, step)
-                    streak_first, self._step = None, step
-                    yield from self._call(entry, cell)
-                    may_skip = self._may_skip and not (flow_log and flow_log.is_open)  # It needs every flow's times.
-            self._end_streak(streak_s, streak_first, first + len(cells))
+                    continue
+                if streak_first is not None:
+                    skipped.fromlist([streak_s, streak_first, step])
+                streak_first, self._step, collective = None, step, entry.collective
+                if self._ahead_s > collective.cover_s:  # A blocking call may start beside the last of the compute.
+                    self._ahead_s -= collective.cover_s
+                    yield self._catch_up()
+                self._ahead_s = 0.0
+                call = self._streams.call(entry, self.number, cell)
+                if collective.blocking:
+                    since_s = self._env.now
+                    yield self._await(call, since_s)
+                    self._count_blocking(call, cell, since_s)
+                may_skip = self._may_skip and not (flow_log and flow_log.is_open)  # It needs every flow's times.
+            if streak_first is not None:
+                skipped.fromlist([streak_s, streak_first, first + len(cells)])
             self._ahead_s += last_s
-        self.log.passes.extend((start_s, self._time_s(), kind))
-
-    def _end_streak(self, time_s: float, first: int | None, end: int) -> None:
-        if first is not None:
-            self.log.skipped.extend((time_s, first, end))
+        self.log.passes.fromlist([start_s, self._time_s(), kind])
 
     def _time_s(self) -> float:
         now_s = self._env.now
         return now_s + (self._slowdown.time_for(now_s, self._ahead_s) if self._slowdown else self._ahead_s)
 
-    def _call(self, entry: ProgramCollective, cell: int) -> Process:
-        """Make a call through the runtime. A blocking one may start early, beside the last `cover_s` of compute."""
-        cover_s = entry.collective.cover_s
-        if self._ahead_s > cover_s:
-            self._ahead_s -= cover_s
-            yield self._catch_up()
-        self._ahead_s = 0.0
-        call, since_s = self._streams.call(entry, self.number, cell), self._env.now
-        if not entry.collective.blocking:
-            return
-        covered_s = self._slowdown.time_for(since_s, cover_s) if self._slowdown else cover_s
-        yield from self._wait(call, covered_s)
-        hidden_s = done_s = min(self._env.now - since_s, covered_s)
-        if self._slowdown:
-            done_s = self._slowdown.work_in(since_s, hidden_s)
-            self.waited_s[COMPUTE] += hidden_s - done_s
-        self._ahead_s = max(cover_s - done_s, 0.0)
-        self.waited_s[entry.collective.group.cause] -= hidden_s + entry.exposed_s
-        self.late_s[cell] += self._env.now - since_s - hidden_s - entry.exposed_s
-
     def _drain(self, queue: StreamQueue) -> Process:
         while queue.calls:
             call, since_s = queue.head(), self._env.now
             cell, _ = queue.calls[call]
-            yield from self._wait(call)
-            self.late_s[cell] += self._env.now - since_s
+            yield self._await(call, since_s)
+            self.late_s[cell] += self._count_wait(call, since_s)
 
     def _receive(self, each_pass: Pass, source: int) -> Process:
         if self._ahead_s:
@@ -181,21 +170,38 @@ class RankClass:
         for entry in self.receives[each_pass.backward, source]:
             transfer = self._transfers.match(entry, (each_pass.chunk, each_pass.micro_batch))
             if not transfer.has_ended:
-                before_s = self.waited_s["pp"]
-                yield from self._wait(transfer)
+                before_s, since_s = self.waited_s["pp"], self._env.now
+                yield self._await(transfer, since_s)
+                self._count_wait(transfer, since_s)
                 self.in_transit_s[entry] += self.waited_s["pp"] - before_s
 
-    def _wait(self, call: Rendezvous, covered_s: float = 0.0) -> Process:
-        """Wait for a call. Time until another stage reaches it is bubble, and the rest counts as communication."""
-        since_s, group = self._env.now, call.entry.collective.group
-        self.waiting_for, self.counted_s = call.entry, since_s
-        yield call.end(self._env)
-        waited_s = self._env.now - since_s
+    def _await(self, call: Rendezvous, now_s: float) -> simpy.Event:
+        """Return the event of a call's end. Once that has come, the wait is to be counted."""
+        self.waiting_for, self.counted_s = call.entry, now_s
+        return call.end(self._env)
+
+    def _count_wait(self, call: Rendezvous, since_s: float, covered_s: float = 0.0) -> float:
+        """Count a wait and return its length. Until another stage reaches the call it is bubble, then communication."""
+        waited_s, group = self._env.now - since_s, call.entry.collective.group
         if waited_s > covered_s:
             self.log.awaited.append(call.number)
-        idle_s = max(call.started_s - since_s, 0.0) if group.spans_stages else 0.0
+        idle_s = call.started_s - since_s if group.spans_stages and call.started_s > since_s else 0.0
         self.waited_s[BUBBLE] += idle_s
         self.waited_s[group.cause] += waited_s - idle_s
+        return waited_s
+
+    def _count_blocking(self, call: Rendezvous, cell: int, since_s: float) -> None:
+        """Count the wait for a blocking call, whose first `cover_s` ran beside compute."""
+        entry, cover_s = call.entry, call.entry.collective.cover_s
+        covered_s = self._slowdown.time_for(since_s, cover_s) if self._slowdown else cover_s
+        waited_s = self._count_wait(call, since_s, covered_s)
+        hidden_s = done_s = min(waited_s, covered_s)
+        if self._slowdown:
+            done_s = self._slowdown.work_in(since_s, hidden_s)
+            self.waited_s[COMPUTE] += hidden_s - done_s
+        self._ahead_s = max(cover_s - done_s, 0.0)
+        self.waited_s[entry.collective.group.cause] -= hidden_s + entry.exposed_s
+        self.late_s[cell] += waited_s - hidden_s - entry.exposed_s
 
     def _catch_up(self) -> simpy.Event:
         """Return the timeout that brings SimPy's clock up to the work that is done."""

@@ -72,7 +72,9 @@ class Streams:
         if not entry.collective.blocking:
             queue = self.queues[rank_class][entry.collective.stream]
             queue.calls[call] = cell, now_s
-            if not queue.running:
+            if alone and len(queue.calls) == 1:  # the usual case, which needs no search
+                self._run(call, [queue], NONE, now_s)
+            elif not queue.running:
                 self._serve(queue, NONE)
         elif not call.absent:
             call.started_s = now_s
@@ -94,13 +96,16 @@ class Streams:
         """Start an idle stream's next call, if it can start. `after` is the call that has just freed the stream."""
         for call in reversed(queue.calls) if self._newest_first else queue.calls:
             if not call.absent and (queues := self._free_queues(call, queue)):
-                for each in queues:
-                    each.running = call
-                call.started_s = self._env.now
-                call.start(self._runtime, after).callbacks.append(partial(self._end, call, queues))
+                self._run(call, queues, after, self._env.now)
                 return
             if not self._newest_first:
                 return
+
+    def _run(self, call: Rendezvous, queues: list[StreamQueue], after: int, now_s: float) -> None:
+        for queue in queues:
+            queue.running = call
+        call.started_s = now_s
+        call.start(self._runtime, after).callbacks.append(partial(self._end, call, queues))
 
     def _free_queues(self, call: Rendezvous, own: StreamQueue) -> list[StreamQueue] | None:
         """Return the queue of each rank class of a call, if all can run it now. `own` is one that can."""
