@@ -79,7 +79,8 @@ class Screen:
 
     def resolve(self, item: WorkItem, chosen: Point) -> ResolvedJob:
         """Resolve a point, or raise SimfrontError. A search must not choose what its framework would refuse."""
-        resolved = self._resolve(Job(**item.settings | chosen), item.inputs.context)
+        context = item.inputs.context
+        resolved = self._resolve(Job(**{"gpus": context.gpus} | item.settings | chosen), context)
         for rule in broken_rules(resolved) if item.choices.searched else ():
             if any(name in item.choices.searched for name in rule.fields):
                 raise input_error("would-not-launch", rule.message(resolved), rule.remedy)

@@ -190,7 +190,7 @@ class Job:
         findings = Findings(file_of(self))
         for setting in SETTINGS:
             value = getattr(self, setting.name)
-            if value is None and setting.default is None:
+            if value is setting.default:
                 continue
             try:
                 object.__setattr__(self, setting.name, READERS[setting.metadata["kind"]](value, setting.metadata))
@@ -224,11 +224,12 @@ class Job:
 
 
 SETTINGS: tuple[Field[Any], ...] = tuple(setting for setting in fields(Job) if setting.metadata)
+_DEFAULTS = {setting.name: setting.default for setting in SETTINGS}
 
 
 def given(job: Job) -> dict[str, Any]:
     """Return the fields that are not at their defaults."""
-    return {each.name: value for each in SETTINGS if (value := getattr(job, each.name)) != each.default}
+    return {name: value for name, default in _DEFAULTS.items() if (value := getattr(job, name)) != default}
 
 
 def file_of(job: Job) -> str | None:

@@ -99,6 +99,10 @@ class Stack:
         groups, limit = self.expert_groups, self.node_limit
         return 0 < limit < groups and self.experts % groups == 0 and self.top_k <= limit * self.experts // groups
 
+    @property
+    def all_have_experts(self) -> bool:
+        return self.experts > 0 and not self.dense_layers and self.moe_every == 1
+
     def has_experts(self, layer: int) -> bool:
         return self.experts > 0 and layer >= self.dense_layers and (layer + 1) % self.moe_every == 0
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import cache
 from numbers import Integral, Real
 from typing import Any
 
@@ -18,7 +19,7 @@ _ALIASES = {  # as frameworks spell them. An MLP's kind says only how many matri
 
 
 def _is_int_within(value: object, low: int, high: int) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high
+    return isinstance(value, (int, Integral)) and not isinstance(value, bool) and low <= int(value) <= high
 
 
 def _read_count(value: Any, rules: Mapping[str, Any]) -> int:
@@ -64,11 +65,16 @@ def _read_name(value: Any, _: Mapping[str, Any]) -> str:
 
 
 def _read_choice(value: Any, rules: Mapping[str, Any]) -> str:
-    spelling = {_normalized(choice): choice for choice in rules["choices"]}
-    spelling |= {name: choice for name, choice in _ALIASES.items() if choice in rules["choices"]}
+    spelling = _spellings(tuple(rules["choices"]))
     if not isinstance(value, str) or _normalized(value) not in spelling:
         raise ValueError(suggest(str(value), rules["choices"]))
     return str(spelling[_normalized(value)])
+
+
+@cache
+def _spellings(choices: tuple[str, ...]) -> Mapping[str, str]:
+    aliases = {name: choice for name, choice in _ALIASES.items() if choice in choices}
+    return {_normalized(choice): choice for choice in choices} | aliases
 
 
 def _read_names(value: Any, rules: Mapping[str, Any]) -> str:

@@ -12,7 +12,7 @@ from simfront.workload.layers.model import NamedLayer
 from simfront.workload.layers.steps import Layer, Step
 from simfront.workload.layout import Layout
 from simfront.workload.plan.resolve import ResolvedJob
-from simfront.workload.program.from_job import job_program
+from simfront.workload.program.from_job import condensed_program
 
 _ROUNDING = 1e-9
 _LAYERS_KEPT = 4096
@@ -71,7 +71,7 @@ class IterationBounds:
         schedule = resolved.schedule
         if not self.collectives.runs_the_job or 2 * schedule.parts * schedule.micro_batches > _MOST_PASSES:
             return 0.0
-        return LongestPath(job_program(resolved), self.collectives).time_s() * (1 - _ROUNDING)
+        return LongestPath(condensed_program(resolved), self.collectives).time_s() * (1 - _ROUNDING)
 
     def _layer(self, resolved: ResolvedJob, layer: Layer, timed: bool) -> _LayerTimes:
         layout = resolved.layout

@@ -29,7 +29,8 @@ class LongestPath:
         ]
         self._transfer_s = collectives.transfer_s(program.transfer_bytes, layout)
         self._arrivals_s: dict[_Input, float] = {}
-        self._segments: dict[tuple[int, ...], Segments] = {}  # by the identities of a turn's blocks
+        self._segments: dict[tuple[bytes, ...], Segments] = {}  # by the cells of a turn's blocks
+        self._turns: dict[tuple[object, ...], tuple[float, _Backlog]] = {}  # by those and the backlog
         self._end_s = 0.0
 
     def time_s(self) -> float:
@@ -58,15 +59,16 @@ class LongestPath:
                 if has_source:
                     while (arrival_s := arrivals_s.pop((stage, backward, chunk, micro_batch), None)) is None:
                         yield True
-                    ready_s = max(ready_s, arrival_s)
+                    if arrival_s > ready_s:
+                        ready_s = arrival_s
                 if target:
                     sends.append((target.stage, backward, target.chunk, micro_batch))
                 kinds.append((work, chunk, micro_batch if micro_batch in ends else None))
             if backlog != _IDLE:
                 backlog = _after(backlog, ready_s - now_s)
-            if (key := (*kinds, backlog)) not in known:
-                known[key] = self._turn(program.blocks(stage, turn), backlog)
-            turn_s, backlog = known[key]
+            if not (timed := known.get(key := (*kinds, backlog))):
+                timed = known[key] = self._turn(program.blocks(stage, turn), backlog)
+            turn_s, backlog = timed
             now_s = ready_s + turn_s
             for send in sends:
                 arrivals_s[send] = now_s + self._transfer_s
@@ -77,10 +79,14 @@ class LongestPath:
 
     def _turn(self, blocks: tuple[Block, ...], backlog: _Backlog) -> tuple[float, _Backlog]:
         """Return how long some blocks take, and the backlog that they leave."""
-        table, now_s, free_s = self._program.table, 0.0, list(backlog)
-        if (key := tuple(map(id, blocks))) not in self._segments:
-            self._segments[key] = table.stops(self._program.joined(blocks))
-        cells, last_s = self._segments[key]
+        if (key := tuple(block.tobytes() for block in blocks)) not in self._segments:
+            self._segments[key] = self._program.table.stops(self._program.joined(blocks))
+        if (key, backlog) not in self._turns:
+            self._turns[key, backlog] = self._follow(self._segments[key], backlog)
+        return self._turns[key, backlog]
+
+    def _follow(self, segments: Segments, backlog: _Backlog) -> tuple[float, _Backlog]:
+        (cells, last_s), table, now_s, free_s = segments, self._program.table, 0.0, list(backlog)
         for compute_s, wait, call, _ in cells:
             now_s += compute_s
             if wait != NO_WAIT:

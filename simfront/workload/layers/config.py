@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from operator import attrgetter
 
 from simfront.efficiency import KernelRates, efficiency, kernel_rates
 from simfront.hardware import Accelerator
@@ -12,6 +13,7 @@ from simfront.workload.layers.steps import HALF, SINGLE, Weights
 from simfront.workload.layout import Layout
 from simfront.workload.settings import LayerSettings
 
+_layer_settings = attrgetter(*(each.name for each in fields(LayerSettings)))
 _LANGUAGE_PARTS = frozenset(Part) - {Part.VISION, Part.SECOND}
 
 
@@ -111,7 +113,7 @@ class LayerConfig:
         """Return a value that is equal for two configs only if they give the same layers."""
         layout = self.layout
         reduced = {
-            "job": tuple(getattr(self.job, each.name) for each in fields(LayerSettings)),
+            "job": _layer_settings(self.job),
             "layout": (layout.tp, layout.cp, layout.ep, layout.etp),
             "measured_s": tuple(self.measured_s.items()),
             "measured_rates": tuple(self.measured_rates.items()),

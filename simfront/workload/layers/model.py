@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from simfront.workload.choices import Part, Recompute
@@ -53,9 +53,9 @@ def build_model(shape: Shape, config: LayerConfig) -> Model:
     reached = False
     for group in (vision, [embedding], stack, [output, *further, *second]):
         groups.append([])
-        for name, layer in group:
-            reached |= config.job.trains and any(weights.trained for weights in layer.weights)
-            groups[-1].append(NamedLayer(name, layer if reached else cut(layer)))
+        for named in group:
+            reached = reached or (config.job.trains and any(weights.trained for weights in named.layer.weights))
+            groups[-1].append(named if reached else named._replace(layer=cut(named.layer)))
     return Model(groups[0] + groups[1], groups[2], groups[3])
 
 
@@ -150,9 +150,12 @@ def _stack(config: LayerConfig, view: StackView) -> Iterator[NamedLayer]:
             backward=_with_launch_overhead(built.backward, config),
         )
 
-    for index in range(view.stack.layers):
-        name = f"{view.tower} {index}" if view.tower else str(index)
-        yield NamedLayer(name, layer(view.stack.kind_of(index)))
+    return (NamedLayer(name, layer(kind)) for name, kind in _named_kinds(view.stack, view.tower))
+
+
+@lru_cache
+def _named_kinds(stack: Stack, tower: Part | None) -> tuple[tuple[str, LayerKind], ...]:
+    return tuple((f"{tower} {index}" if tower else str(index), stack.kind_of(index)) for index in range(stack.layers))
 
 
 def _build_layer(config: LayerConfig, view: StackView, fill: Callable[[LayerBuilder], None]) -> Layer:

@@ -23,12 +23,10 @@ class Size(NamedTuple):
     factors: tuple[tuple[str, str, float], ...] = ()
 
     def times(self, **factors: float) -> "Size":
-        more = tuple(("*", name, round(value, 6)) for name, value in factors.items())
-        return self._replace(factors=self.factors + more)
+        return Size(self.each, (*self.factors, *[("*", name, round(value, 6)) for name, value in factors.items()]))
 
     def over(self, **factors: int) -> "Size":
-        more = tuple(("/", name, value) for name, value in factors.items() if value != 1)
-        return self._replace(factors=self.factors + more)
+        return Size(self.each, (*self.factors, *[("/", name, value) for name, value in factors.items() if value != 1]))
 
     @property
     def bytes(self) -> int:
@@ -133,4 +131,4 @@ class Layer:
 
 
 def total(weights: list[Weights]) -> Weights:
-    return Weights(*map(sum, zip(Weights(), *weights, strict=True)))
+    return weights[0] if len(weights) == 1 else Weights(*map(sum, zip(*weights, strict=True)))

@@ -101,10 +101,9 @@ def _check_stack(stack: Stack) -> Iterator[Violation]:
 
 def _check_grid(job: JobSettings, stack: Stack) -> Iterator[Violation]:
     gpus, tp = job.gpus, job.tp
-    dense = not all(map(stack.has_experts, range(stack.layers)))
     split = {
         plural(stack.heads, "head"): stack.heads,
-        f"the MLP's width of {stack.mlp_width:,}": stack.mlp_width if dense else 0,
+        f"the MLP's width of {stack.mlp_width:,}": 0 if stack.all_have_experts else stack.mlp_width,
         f"the shared experts' width of {stack.shared_ffn:,}": stack.shared_ffn if stack.experts else 0,
         plural(gpus, "GPU"): gpus,
     }

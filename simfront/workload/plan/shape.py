@@ -9,6 +9,7 @@ from simfront.workload.job import SETTINGS, SHAPE, Job, flag, lines_of, not_give
 from simfront.workload.model_names import preset_for
 from simfront.workload.models import Shape, Stack, Tower, presets, split_keys, styles
 
+_SHAPE_SETTINGS = [setting.name for setting in SETTINGS if setting.metadata["section"] == SHAPE]
 _TOWERS = ("vision", "second")
 _NEEDED = ("layers", "hidden", "heads")
 _TOWER_KEYS = (*_NEEDED, "kv_heads", "head_dim", "window", "ffn", "mlp", "norm", "bias")
@@ -17,8 +18,7 @@ _TOWER_COUNTS = ("tokens", "inputs", "full_every")
 
 def shape_of(job: Job, from_config: Shape | None, findings: Findings) -> Shape:
     """Return a job's shape. `from_config` is the shape in the config.json that `job.model` names, if it names one."""
-    names = [setting.name for setting in SETTINGS if setting.metadata["section"] == SHAPE]
-    values = {name: value for name in names if (value := getattr(job, name)) is not None}
+    values = {name: value for name in _SHAPE_SETTINGS if (value := getattr(job, name)) is not None}
     shape = from_config or _base_shape(job, values, findings)
     if "node_limit" in values:  # A job's own limit counts hosts, unless the job gives groups too.
         values.setdefault("expert_groups", 0)
@@ -26,7 +26,7 @@ def shape_of(job: Job, from_config: Shape | None, findings: Findings) -> Shape:
         values[name] = _tower(job, name, getattr(shape, name), findings)
     findings.stop_on_errors()
     stack, rest = split_keys(values)
-    return replace(shape, stack=replace(shape.stack, **stack), **rest)
+    return replace(shape, stack=replace(shape.stack, **stack), **rest) if values else shape
 
 
 def _base_shape(job: Job, values: dict[str, Any], findings: Findings) -> Shape:

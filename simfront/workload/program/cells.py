@@ -8,6 +8,8 @@ from simfront.ops import FORWARD, INPUT_GRADIENT, PHASES, WEIGHT_GRADIENT
 from simfront.workload.layers.steps import Cost, Role, Step
 from simfront.workload.program.model import Collective, Stream
 
+Steps = tuple[Step, ...]
+
 _COLUMNS = {
     Role.FORWARD: FORWARD,
     Role.RECOMPUTE: INPUT_GRADIENT,
@@ -46,6 +48,13 @@ class CellGrid:
         self.cells: list[Cell] = []
         self._rows: defaultdict[object, list[int]] = defaultdict(list)
         self._filled: Counter[object] = Counter()
+        self._merged: dict[int, tuple[Steps, list[Cell]]] = {}
+
+    def place_steps(self, owner: object, steps: Steps) -> list[int]:
+        """Place the cells of some steps, and return their numbers."""
+        if id(steps) not in self._merged:  # Like layers share one tuple. Holding it keeps its id from being reused.
+            self._merged[id(steps)] = steps, merged(steps)
+        return [self.place(owner, cell) for cell in self._merged[id(steps)][1]]
 
     def place(self, owner: object, cell: Cell) -> int:
         """Put a cell in the first free row of its owner and module, and return its number."""
@@ -58,3 +67,19 @@ class CellGrid:
         number = rows[at] * PHASES + cell.column
         self.cells[number] = cell
         return number
+
+
+class SharedCells(CellGrid):
+    """A grid in which steps keep the cells that they got first, whoever owns them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._by_identity: dict[int, tuple[Steps, list[int]]] = {}
+        self._by_value: dict[Steps, list[int]] = {}
+
+    def place_steps(self, owner: object, steps: Steps) -> list[int]:
+        if id(steps) not in self._by_identity:
+            if (numbers := self._by_value.get(steps)) is None:
+                numbers = self._by_value[steps] = super().place_steps(owner, steps)
+            self._by_identity[id(steps)] = steps, numbers
+        return self._by_identity[id(steps)][1]

@@ -1,6 +1,6 @@
 """`job_program`: turns a resolved job into the `Program` that the engine runs."""
 
-from collections.abc import Container
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from simfront.workload.plan.memory import job_memory
 from simfront.workload.plan.memory_advice import warn_if_too_large
 from simfront.workload.plan.resolve import ResolvedJob
 from simfront.workload.plan.uncertainty import measured_like, time_spread
-from simfront.workload.program.cells import Cell, CellGrid, merged
+from simfront.workload.program.cells import CellGrid, SharedCells
 from simfront.workload.program.data_parallel import (
     HOST_ADAM_PER_S,
     PCIE_EFFICIENCY,
@@ -24,7 +24,7 @@ from simfront.workload.program.data_parallel import (
 )
 from simfront.workload.program.model import NO_CALL, NO_WAIT, Block, Blocks, Collective, Program, Stage, Table
 
-_Placed = list[tuple[int, When]]
+_Placed = list[tuple[list[int], When]]  # the cells of each run of steps
 
 
 def job_program(resolved: ResolvedJob) -> Program:
@@ -36,39 +36,13 @@ def job_program(resolved: ResolvedJob) -> Program:
             f"--freeze {resolved.asked.freeze} leaves nothing to train",
             "freeze less, or pass --phase prefill",
         )
-    grid = CellGrid()
-    known: dict[int, tuple[object, list[Cell]]] = {}
-
-    def place(owner: object, runs: list[LayerSteps]) -> _Placed:
-        for run in runs:  # Identical layers share one tuple of steps. Holding it keeps its id from being reused.
-            if id(run.steps) not in known:
-                known[id(run.steps)] = run.steps, merged(run.steps)
-        return [(grid.place((owner, run.layer), cell), run.when) for run in runs for cell in known[id(run.steps)][1]]
-
-    stages = []
-    for stage in range(layout.pp):
-        work = stage_work(resolved, stage)
-        before = _block(place(stage, work.before))
-        chunks = []
-        for chunk in work.chunks:
-            forward, backward = place(stage, chunk.forward), place(stage, chunk.backward)
-            split = [
-                _blocks(backward, [column]) for column in (INPUT_GRADIENT, WEIGHT_GRADIENT) if schedule.defers_weights
-            ]
-            chunks.append((_blocks(forward), _blocks(backward), *split))
-        stages.append(Stage(before=before, chunks=tuple(chunks), after=_block(place(stage, work.after))))
-
     findings, memory = Findings(), job_memory(resolved)
     for gpu in dict.fromkeys(run.gpu for run in resolved.accelerators):
         _note_times(resolved, gpu, findings)
     warn_if_too_large(resolved, memory, findings)
     batches = layout.dp * schedule.micro_batches
-    return Program(
-        layout=layout,
-        table=_table(grid),
-        stages=tuple(stages),
-        schedule=schedule,
-        transfer_bytes=transfer_size(resolved).bytes,
+    return replace(
+        _passes(resolved, CellGrid()),
         tokens=batches * config.job.micro_batch * (1 if config.job.decodes else config.job.seq),
         time_at_peak_s=batches * flops / sum(gpu.flops_per_s * ranks for gpu, ranks in resolved.accelerators),
         flops_per_gpu=batches * (flops - masked_flops) / layout.world_size,
@@ -79,15 +53,47 @@ def job_program(resolved: ResolvedJob) -> Program:
     )
 
 
+def condensed_program(resolved: ResolvedJob) -> Program:
+    """Return only a job's passes, with one set of cells for all the layers that are alike. That is far quicker."""
+    return _passes(resolved, SharedCells())
+
+
+def _passes(resolved: ResolvedJob, grid: CellGrid) -> Program:
+    def place(stage: int, runs: list[LayerSteps]) -> _Placed:
+        return [(grid.place_steps((stage, run.layer), run.steps), run.when) for run in runs]
+
+    stages, schedule = [], resolved.schedule
+    columns = (INPUT_GRADIENT, WEIGHT_GRADIENT) if schedule.defers_weights else ()
+    for stage in range(resolved.layout.pp):
+        work = stage_work(resolved, stage)
+        before = _block(place(stage, work.before))
+        chunks = []
+        for chunk in work.chunks:
+            forward, backward = place(stage, chunk.forward), place(stage, chunk.backward)
+            split = [_blocks(_in_column(backward, column)) for column in columns]
+            chunks.append((_blocks(forward), _blocks(backward), *split))
+        stages.append(Stage(before=before, chunks=tuple(chunks), after=_block(place(stage, work.after))))
+    return Program(
+        layout=resolved.layout,
+        table=_table(grid),
+        stages=tuple(stages),
+        schedule=schedule,
+        transfer_bytes=transfer_size(resolved).bytes,
+    )
+
+
 def _block(placed: _Placed) -> Block:
-    return np.array([cell for cell, _ in placed], np.int32)
+    return np.array([cell for cells, _ in placed for cell in cells], np.int32)
 
 
-def _blocks(placed: _Placed, columns: Container[int] = range(PHASES)) -> Blocks:
-    placed = [(cell, when) for cell, when in placed if cell % PHASES in columns]
-    special = {when for _, when in placed}
+def _in_column(placed: _Placed, column: int) -> _Placed:
+    return [([cell for cell in cells if cell % PHASES == column], when) for cells, when in placed]
+
+
+def _blocks(placed: _Placed) -> Blocks:
+    special = [when for cells, when in placed if cells]
     return Blocks(
-        (_block([(cell, when) for cell, when in placed if when is When.ALWAYS]),),
+        (_block([(cells, when) for cells, when in placed if when is When.ALWAYS]),),
         first=_block(placed) if When.FIRST in special else None,
         last=_block(placed) if When.LAST in special else None,
     )
