@@ -1,5 +1,6 @@
 """Array types, and index arithmetic for ragged arrays that are stored flat, with row offsets as in CSR."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,9 @@ def offsets(lengths: Ints | Bools) -> Ints:
     >>> offsets(np.array([2, 0, 3])).tolist()
     [0, 2, 2, 5]
     """
-    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+    start = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=start[1:])
+    return start
 
 
 def owners(start: Ints) -> Ints:
@@ -66,6 +69,23 @@ def exemplars(key: Ints) -> tuple[Ints, Ints]:
     chosen = np.flatnonzero(other == own)
     table[chosen] = own[: len(chosen)]
     return chosen, table.take(other)
+
+
+def totals_by(key: Ints, values: Floats) -> Floats:
+    """Return, for each value, the sum of all that have its key. Keys that do not occur cost no time.
+
+    >>> totals_by(np.array([7, 3, 7]), np.array([1.0, 2.0, 4.0])).tolist()
+    [5.0, 2.0, 5.0]
+    """
+    table = np.empty(key.max(initial=0) + 1)
+    table[key] = 0.0
+    np.add.at(table, key, values)
+    return table.take(key)
+
+
+def contents(*values: object) -> Hashable:
+    """Return a key for a cache, which is equal for equal values even if some are arrays."""
+    return tuple((each.shape, each.tobytes()) if isinstance(each, np.ndarray) else each for each in values)
 
 
 def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -14,7 +14,7 @@ import numpy as np
 from simfront.arrays import Bools, Floats
 from simfront.cluster.model import Cluster
 from simfront.cluster.spec import Calibration
-from simfront.collectives.nccl.profile import NcclPlan
+from simfront.collectives.nccl.plan import NcclPlan
 from simfront.collectives.nccl.tuning import Tuning
 from simfront.diagnostics import Findings
 

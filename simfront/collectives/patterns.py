@@ -48,15 +48,23 @@ class Pattern(NamedTuple):
         """Split each channel's traffic among `times[channel]` copies of it."""
         channel = np.repeat(np.arange(len(times)), times)
         copy = np.arange(len(channel)) - offsets(times)[channel]
+
+        def of_copies(hops: Ints) -> Ints:  # One channel can have millions of hops, which its copies then share.
+            return np.broadcast_to(hops, (len(channel), *hops.shape[1:])) if len(hops) == 1 else hops[channel]
+
         return self._replace(
-            source=self.source[channel],
-            target=self.target[channel],
+            source=of_copies(self.source),
+            target=of_copies(self.target),
             group=self.group[channel],
             number=(self.number * times)[channel] + copy,
             share=(self.share / times)[channel],
             weight=self.weight[channel],
-            gateways=None if self.gateways is None else self.gateways[channel],
+            gateways=None if self.gateways is None else of_copies(self.gateways),
         )
+
+    def moved(self, gpus: int) -> "Pattern":
+        """Return the pattern among the GPUs whose numbers are higher by `gpus`. It must have no gateways yet."""
+        return self._replace(source=self.source + gpus, target=self.target + gpus) if gpus else self
 
 
 def rail_aligned(counts: Ints) -> Ints:
@@ -147,8 +155,8 @@ def pattern(op: Op, members: Ints, gpus_per_host: int, ring_order: RingOrder, tu
     if op is Op.SENDRECV:
         return _direct(members[:, :1], members[:, 1:], 1.0)
     if op is Op.ALLTOALL:
-        receiver, sender = np.nonzero(~np.eye(ranks, dtype=bool))
-        return _direct(members[:, sender], members[:, receiver], 1 / ranks)
+        senders = np.where(np.tri(ranks, ranks - 1, -1, bool), members[:, None, :-1], members[:, None, 1:])
+        return _direct(senders.reshape(groups, -1), members.repeat(ranks - 1, axis=1), 1 / ranks)
     return _rings(op, members, gpus_per_host, ring_order, turn)
 
 

@@ -7,7 +7,7 @@ from typing import Unpack
 import numpy as np
 from cachetools import LRUCache
 
-from simfront.arrays import Floats, Ints, Records, offsets, owners
+from simfront.arrays import Bools, Floats, Ints, Records, contents, offsets, owners
 from simfront.cluster.model import Cluster
 from simfront.cluster.routing.kernels import paths
 from simfront.cluster.routing.relays import RelayedHops, relay
@@ -20,10 +20,6 @@ from simfront.diagnostics import Findings
 
 _MOST_FORWARDERS = 16
 _REMEMBERED = 8
-
-
-def _contents(*values: object) -> Hashable:
-    return tuple((each.shape, each.tobytes()) if isinstance(each, np.ndarray) else each for each in values)
 
 
 class PatternRouter:
@@ -39,34 +35,44 @@ class PatternRouter:
         self._probes = LRUCache[Hashable, tuple[Floats, Ints]](_REMEMBERED)
 
     def route(
-        self, pattern: Pattern, request: CollectiveRequest, connections: int = 1, *, keep_to_rail: bool
+        self,
+        pattern: Pattern,
+        request: CollectiveRequest,
+        connections: int = 1,
+        *,
+        keep_to_rail: bool,
+        timed: bool = True,
     ) -> "RoutedPattern":
-        """Route a pattern with `connections` per hop or one per NIC port, whichever is more, times the queue pairs."""
+        """Route a pattern with `connections` per hop or one per NIC port, whichever is more, times the queue pairs.
+
+        Unless it is `timed`, a large one comes without its hops' latencies, which take time and memory.
+        """
         pattern = through_gateways(pattern, request, self.cluster)
         self._used_gateways |= pattern.gateways is not None
         if self._policy or pattern.source.size > in_pieces.HOPS_AT_ONCE:
-            return self._route(pattern, connections, keep_to_rail=keep_to_rail)
-        if (key := _contents(*pattern, connections, keep_to_rail)) not in self._routes:
+            return self._route(pattern, connections, keep_to_rail=keep_to_rail, timed=timed)
+        if (key := contents(*pattern, connections, keep_to_rail)) not in self._routes:
             self._routes[key] = self._route(pattern, connections, keep_to_rail=keep_to_rail)
         return self._routes[key]
 
-    def _route(self, pattern: Pattern, connections: int, *, keep_to_rail: bool) -> "RoutedPattern":
+    def _route(self, pattern: Pattern, connections: int, *, keep_to_rail: bool, timed: bool = True) -> "RoutedPattern":
         per_host = self.cluster.gpus_per_host
-        leaves_host = (pattern.source // per_host != pattern.target // per_host).any(axis=1)
+        leaves_host = _leave_hosts(pattern, per_host)
         # One channel represents the connections that would all take the same links.
         copies = np.ones(len(leaves_host), np.int64)
         if self.mode != paths.SPRAY:
             connections = max(connections, int(self.cluster.host.ports.max()))
             connections *= self.cluster.transport.queue_pairs if self.cluster.transport else 1
             copies[leaves_host] = connections
-        relayed, pieces = partial(self._relayed, keep_to_rail=keep_to_rail), None
+        relayed, pieces = partial(self._relayed, self._router, keep_to_rail=keep_to_rail), None
         if (
             pattern.algorithm == "direct"
             and pattern.source.size > in_pieces.HOPS_AT_ONCE
             and self._router.adds_up(self.mode)
         ):
             route = partial(self._router.route_merged, mode=self.mode)
-            pieces = in_pieces.route_in_pieces(pattern, copies, relayed, route)
+            beside = partial(self._relayed, self._router.measurer, keep_to_rail=keep_to_rail)
+            pieces = in_pieces.route_in_pieces(pattern, copies, beside, route, gpus_per_host=per_host, timed=timed)
         pattern = pattern._replace(weight=pattern.weight * connections / copies).repeated(copies)
         if pieces:
             return RoutedPattern(pattern, partial(relayed, pattern), self._router, self.mode, pieces)
@@ -79,7 +85,7 @@ class PatternRouter:
 
     def probe(self, source: Ints, target: Ints) -> tuple[Floats, Ints]:
         """Return the latency of the cables between pairs of GPUs, and the farthest `Hop` on the way."""
-        if (key := _contents(source, target)) not in self._probes:
+        if (key := contents(source, target)) not in self._probes:
             self._probes[key] = self._probe(source, target)
         return self._probes[key]
 
@@ -106,13 +112,22 @@ class PatternRouter:
             message = "GPUs that are far from every NIC reached the network through NVLink peers beside one, as in NCCL"
             findings.note("forwarded", message)
 
-    def _relayed(self, pattern: Pattern, *, keep_to_rail: bool) -> RelayedHops:
+    def _relayed(self, router: Router, pattern: Pattern, *, keep_to_rail: bool) -> RelayedHops:
         turn = np.repeat(pattern.number, pattern.source.shape[1])
         source, target = pattern.source.ravel(), pattern.target.ravel()
         gateways = None if pattern.gateways is None else pattern.gateways.reshape(-1, 2)
-        hops = relay(self._router, source, target, turn, gateways, keep_to_rail=keep_to_rail)
+        hops = relay(router, source, target, turn, gateways, keep_to_rail=keep_to_rail)
         self._forwarded |= hops.forwarders is not None
         return hops
+
+
+def _leave_hosts(pattern: Pattern, gpus_per_host: int) -> Bools:
+    """Return whether each channel has a hop between hosts. Of very many hops, the first few usually tell."""
+    for hops in (in_pieces.HOPS_AT_ONCE, None):
+        leaves = (pattern.source[:, :hops] // gpus_per_host != pattern.target[:, :hops] // gpus_per_host).any(axis=1)
+        if leaves.all() or pattern.source.shape[1] <= in_pieces.HOPS_AT_ONCE:
+            break
+    return np.asarray(leaves)
 
 
 class RoutedPattern:

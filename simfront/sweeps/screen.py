@@ -79,8 +79,8 @@ class Screen:
 
     def resolve(self, item: WorkItem, chosen: Point) -> ResolvedJob:
         """Resolve a point, or raise SimfrontError. A search must not choose what its framework would refuse."""
-        context = item.inputs.context
-        resolved = self._resolve(Job(**{"gpus": context.gpus} | item.settings | chosen), context)
+        settings: Point = {"gpus": item.inputs.context.gpus, **item.settings, **chosen}
+        resolved = self._resolve(Job(**settings), item.inputs.context)
         for rule in broken_rules(resolved) if item.choices.searched else ():
             if any(name in item.choices.searched for name in rule.fields):
                 raise input_error("would-not-launch", rule.message(resolved), rule.remedy)

@@ -82,7 +82,7 @@ def test_an_all_to_all_in_pieces_is_the_same_as_a_whole_one(monkeypatch, cluster
     job = sf.Job(layers=1, hidden=1024, heads=8, seq=1024, experts=32, top_k=2, expert_ffn=512, **plan)
     whole, tried = sf.run(job, cluster, draws=1, **options), []
     monkeypatch.setattr(in_pieces, "HOPS_AT_ONCE", 100)
-    monkeypatch.setattr(in_pieces, "_pieces", lambda each, real=in_pieces._pieces: tried.append(each) or real(each))
+    monkeypatch.setattr(in_pieces, "_columns", lambda *args, real=in_pieces._columns: tried.append(args) or real(*args))
     pieces = sf.run(job, cluster, draws=1, **options)
     assert tried
     assert pieces.iteration_time_s == pytest.approx(whole.iteration_time_s, rel=1e-12)

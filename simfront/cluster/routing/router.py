@@ -12,7 +12,7 @@ from simfront.cluster.routing.cache import RouteCache
 from simfront.cluster.routing.kernels import paths
 from simfront.cluster.routing.pcie_paths import Hop, pcie_paths
 from simfront.cluster.routing.symmetry import alike_switches, merge_links
-from simfront.cluster.routing.tables import merged_tables, routing_tables
+from simfront.cluster.routing.tables import measuring_tables, merged_tables, routing_tables
 from simfront.diagnostics import SimfrontError, input_error
 from simfront.diagnostics.phrases import plural, spans
 from simfront.plugins import Plugin
@@ -155,6 +155,13 @@ class Router:
     def adds_up(self, mode: int) -> bool:
         """Return whether legs may be routed in several calls, and equal ones as one."""
         return mode != paths.BALANCED and not (self._exact or self._policy_paths)
+
+    @cached_property
+    def measurer(self) -> "Router":
+        """A router on which another thread can call `measure` while this one routes."""
+        router = copy(self)
+        router._tables, router._cache = measuring_tables(self._tables), None
+        return router
 
     @cached_property
     def _merged(self) -> tuple["Router", Ints] | None:

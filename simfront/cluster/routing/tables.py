@@ -62,6 +62,17 @@ def merged_tables(tables: paths.RoutingTables, merged: MergedLinks, gpus: int) -
     return tables._replace(nodes=nodes, exits=merged.exits, exit_columns=columns, fan=merged.fan)
 
 
+def measuring_tables(tables: paths.RoutingTables) -> paths.RoutingTables:
+    """Return tables with their own copy of all that the mode MEASURE writes to."""
+    return tables._replace(
+        nodes=tables.nodes.copy(),
+        depths=np.empty_like(tables.depths),
+        row_sets=np.full_like(tables.row_sets, -1),
+        queue=np.empty_like(tables.queue),
+        options=np.empty_like(tables.options),
+    )
+
+
 def _with_exits(nodes: Records, source: Ints, target: Ints, gpus: int) -> Records:
     count = np.bincount(source, minlength=len(nodes))
     nodes["end"] = np.cumsum(count)

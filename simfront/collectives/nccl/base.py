@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from simfront.arrays import Floats, Ints
+from simfront.collectives.base import CollectiveRequest
 from simfront.collectives.nccl.curve import TimeCurve
 from simfront.collectives.nccl.groups import ProcessGroups
 from simfront.collectives.nccl.tuning import GB, NETWORK, US, Tuning, Variant
@@ -18,6 +19,7 @@ PROTOCOLS = ("LL", "LL128", "Simple")
 # How NCCL counts channels (src/graph/search.cc and connect.cc).
 _PCIE_CHANNELS, _ENOUGH_CHANNELS, _MOST_CHANNELS = 4, 16, 64
 _FAST_NIC, _WIDEST_CHANNEL = 45 * GB, 50 * GB
+_MOST_HOPS_KEPT = 2**16
 
 
 class Algorithm(ABC):
@@ -32,6 +34,7 @@ class Algorithm(ABC):
     def __init__(self, groups: ProcessGroups) -> None:
         self.groups = groups
         self.passes = 2 if groups.op is Op.ALLREDUCE else 1
+        self._kept: Pattern | None = None
 
     @property
     def is_automatic(self) -> bool:
@@ -55,6 +58,13 @@ class Algorithm(ABC):
     @abstractmethod
     def sent(self) -> tuple[Floats, Floats]:
         """A lower bound on what the busiest GPU sends, per byte of the buffer: inside its host, and out of it."""
+
+    def pattern_for(self, request: CollectiveRequest) -> Pattern:
+        """Return `pattern`, moved to the hosts of a request whose groups are like these."""
+        pattern = self._kept or self.pattern()
+        if pattern.source.size <= _MOST_HOPS_KEPT:
+            self._kept = pattern
+        return pattern.moved(self.groups.distance_to(request))
 
     def curve(self, protocol: str, tuning: Tuning) -> TimeCurve:
         groups, variant, wire = self.groups, self._variant(protocol, tuning), tuning.protocols[protocol]

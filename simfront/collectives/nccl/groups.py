@@ -41,12 +41,21 @@ class ProcessGroups:
         for rows, counts in self.shapes:
             self.hosts[rows], self.most_per_host[rows], self.rails[rows] = len(counts), counts.max(), counts.min()
 
-        following = np.roll(self.members, -1, axis=1)
-        cable_s, hop = router.probe(self.members, following)
-        inside = self.members // per_host == following // per_host
+        self._following = np.roll(self.members, -1, axis=1)
+        cable_s, hop = self._cables = router.probe(self.members, self._following)
+        inside = self.members // per_host == self._following // per_host
         self.inside_cable_s, self.network_cable_s = _mean(cable_s, inside), _mean(cable_s, ~inside)
         self.farthest_cable_s: Floats = cable_s.max(axis=1)
         self.on_pcie = _mean(hop != Hop.NVL, inside)
+
+    def distance_to(self, request: CollectiveRequest) -> int:
+        """Return by how many GPUs another request's groups lie ahead, if they are these moved by whole hosts."""
+        return int(request.members[0, 0] - self.request.members[0, 0])
+
+    def are_cabled_like(self, request: CollectiveRequest, router: PatternRouter) -> bool:
+        """Return whether such a request's groups have cables like these, and so all the same attributes."""
+        gpus = self.distance_to(request)
+        return all(map(np.array_equal, self._cables, router.probe(self.members + gpus, self._following + gpus)))
 
     @property
     def is_even(self) -> bool:

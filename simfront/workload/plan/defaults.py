@@ -94,6 +94,7 @@ def without_effect(job: Job, shape: Shape) -> dict[str, str]:
     overlaps = asked.get("overlap_dp", job.zero >= software["overlaps_from_zero"])
     gathers = asked.get("overlap_gather", overlaps and job.zero >= software["prefetches_from_zero"])
     forward_only = job.phase not in (None, JobPhase.TRAIN)
+    only_expert_ffn = stack.all_have_experts and stack.expert_ffn > 0
     reasons = [
         (forward_only, "a forward step has no gradients", _TRAINING_ONLY),
         (forward_only and job.zero < 3, "a forward step has no gradients", ("zero",)),
@@ -107,7 +108,7 @@ def without_effect(job: Job, shape: Shape) -> dict[str, str]:
         (not stack.experts, "the model has no experts", ("etp", "top_k", "expert_ffn", "shared_ffn", "dense_layers")),
         (not stack.experts, "the model has no experts", ("expert_capacity",)),
         (bool(job.expert_capacity), "every expert is padded to its capacity", ("expert_skew", "routing_seed")),
-        (stack.all_have_experts and bool(stack.expert_ffn), "every layer has experts, whose width is --expert-ffn", ("ffn",)),
+        (only_expert_ffn, "every layer has experts, whose width is --expert-ffn", ("ffn",)),
         (job.ep == 1, "there is one EP rank", ("dispatch", "expert_skew", "routing_seed", "overlap_ep", "node_limit")),
         (job.dispatch == Dispatch.ALLTOALL, "alltoall sends a copy per expert, wherever it is", ("node_limit",)),
         (job.ep == 1 or not stack.node_limit, "no limit holds a token to some ranks", ("expert_groups",)),

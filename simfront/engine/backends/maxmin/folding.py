@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from simfront.arrays import Bools, Floats, Ints, offsets, owners, scramble
+from simfront.arrays import Bools, Floats, Ints, offsets, owners, scramble, totals_by
 from simfront.cluster.routing.router import Loads
 from simfront.collectives.base import Flows
 
@@ -12,8 +12,8 @@ _ROUNDING = 1e-9
 
 def congestion(flows: Flows, capacity: Floats) -> Floats:
     """Return, for each flow, how long its busiest link takes to carry all the flows' shares of one byte."""
-    start, link, load = flows.loads
-    busy = np.bincount(link, load * flows.share[owners(start)])[link] / capacity[link]
+    start, link, _ = flows.loads
+    busy = totals_by(link, flows.payload(1.0)) / capacity[link]
     return np.maximum.reduceat(busy, start[:-1])
 
 
