@@ -1,8 +1,10 @@
 """Tunes Python's garbage collector for simulations."""
 
 import gc
+from itertools import count
 
-_OBJECTS_PER_COLLECTION = 200_000
+_OBJECTS_PER_COLLECTION = 2_000_000
+_simulations = count()
 
 
 def collect_rarely() -> None:
@@ -12,4 +14,5 @@ def collect_rarely() -> None:
 
 def free_last_simulation() -> None:
     """Free a simulation that is over, before the next. It is a cycle of few objects, which hold large arrays."""
-    gc.collect(1)
+    if next(_simulations):
+        gc.collect(1)

@@ -7,6 +7,7 @@ into a `Plan`: its `Flows` over the links, and for each buffer size the `Traffic
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple, NotRequired, Protocol, TypedDict, Unpack, runtime_checkable
 
 import numpy as np
@@ -93,7 +94,7 @@ class StepByStep(NamedTuple):
     make: Callable[[], "Traffic"]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)  # It is never changed, but a frozen one takes four times as long to make.
 class Traffic:
     """The bytes and delays of a collective of one size under one algorithm. Each array has an entry per flow."""
 
@@ -114,6 +115,33 @@ class Traffic:
             shortest_s *= float(self.pace[standing_for].max())
         wire_bytes, delay_s = self.wire_bytes[flows], self.delay_s[flows]
         return Traffic(self.algorithm, wire_bytes, delay_s, shortest_s, None, None, self.held_by, self.payload_rates)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class TrafficBySize:
+    """The traffic of one algorithm at several sizes. `Traffic` explains the fields."""
+
+    algorithm: str
+    flows: Flows
+    wire_sizes: Floats  # per size: the buffer with its headers and flags, of which each flow moves its share
+    delay_s: Floats  # per flow
+    shortest_s: Floats  # per size
+    pace: Floats  # [size, group]
+    held_by: list[str]  # per size
+    payload_rates: Callable[[], Floats]
+
+    def __iter__(self) -> Iterator[Traffic]:
+        flows, name, rates = self.flows, self.algorithm, self.payload_rates
+        sizes = zip(self.wire_sizes.tolist(), self.shortest_s.tolist(), self.pace, self.held_by, strict=True)
+        for size, shortest_s, pace, held_by in sizes:
+            yield Traffic(name, flows.share * size, self.delay_s, shortest_s, pace[flows.group], flows, held_by, rates)
+
+    def of_flows(self, flows: Ints, standing_for: Ints) -> list[Traffic]:
+        """Return `Traffic.of_flows` for each size."""
+        shortest_s = self.shortest_s * self.pace[:, np.unique(self.flows.group[standing_for])].max(axis=1)
+        name, delay_s, rates = self.algorithm, self.delay_s[flows], self.payload_rates
+        sizes = zip(np.outer(self.wire_sizes, self.flows.share[flows]), shortest_s.tolist(), self.held_by, strict=True)
+        return [Traffic(name, amounts, delay_s, own_s, None, None, held_by, rates) for amounts, own_s, held_by in sizes]
 
 
 # Runs flows on an idle network, and returns when the last one finishes.
@@ -138,13 +166,13 @@ class Plan(Protocol):
 class ArrayPlan(Protocol):
     """A plan that is quicker for many sizes at once."""
 
-    def fastest(self, sizes: Sequence[int]) -> Iterator[Traffic]:
-        """Yield each size's only option."""
+    def fastest(self, sizes: Sequence[int]) -> Iterator[TrafficBySize]:
+        """Yield each size's only option, together with those of the next sizes that have the same algorithm."""
 
 
 def options_by_size(plan: Plan, sizes: Sequence[int]) -> Iterator[Sequence[Traffic]]:
     """Return `plan.options` of each size."""
-    return zip(plan.fastest(sizes)) if isinstance(plan, ArrayPlan) else map(plan.options, sizes)
+    return zip(chain.from_iterable(plan.fastest(sizes))) if isinstance(plan, ArrayPlan) else map(plan.options, sizes)
 
 
 class CollectiveRequest(NamedTuple):

@@ -63,7 +63,7 @@ class Batch(NamedTuple):
     whole: Flows  # those of all the communicator's sync groups
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(slots=True, eq=False)
 class PreparedCollective:
     """A collective that is routed and timed once, and then started at each call.
 

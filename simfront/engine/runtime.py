@@ -24,7 +24,7 @@ from simfront.units import format_time
 
 Process = Generator[simpy.Event, object, None]
 
-_EVENTS_PER_TICK = 512
+_EVENTS_PER_TICK = 64
 _MOST_CHANGES = 100_000
 _WHOLE = Unfinished(1.0, 1.0)
 _FIELDS, _START, _END = len(Calls._fields), Calls._fields.index("start_s"), Calls._fields.index("end_s")

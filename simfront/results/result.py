@@ -145,7 +145,7 @@ class Result:
     @cached_property
     def collectives(self) -> DataFrame:
         """One row for each name, operation, group and size, costliest first. `count` is the calls on one rank."""
-        return data_frame(self._collectives, collectives.COLUMNS).astype({"line": "Int64"})
+        return data_frame(self._collectives).astype({"line": "Int64"})
 
     @cached_property
     def links(self) -> DataFrame:
@@ -224,7 +224,7 @@ class Result:
             "device_memory_bytes": self.device_memory_bytes,
             "training": deepcopy(self.training),
             "memory": [dict(stage) for stage in self._memory],
-            "collectives": [entry | {"stages": list(entry["stages"])} for entry in self._collectives],
+            "collectives": collectives.entries(self._collectives),
             "critical_path": [],
             "diagnostics": [diagnostic.to_dict() for diagnostic in self.diagnostics],
         }

@@ -178,7 +178,7 @@ def test_the_chosen_algorithm_is_the_fastest_and_time_rises_with_size(seed):
     assert all(0 < a <= b * (1 + 1e-12) for a, b in pairwise([auto.plan.latency_s, *times_s]))
     assert times_s[0] == pytest.approx(auto.plan.latency_s, rel=0.02)
     for name in rng.sample(sorted(ALGORITHMS), 3):
-        if name == "tree" and not auto.plan._choices[0].candidate.algorithm.groups.spans_hosts:
+        if name == "tree" and not auto.plan._choices[0].algorithm.groups.spans_hosts:
             continue  # In one host it runs only when asked for.
         forced = Planned(*case, name)
         assert all(
@@ -192,9 +192,10 @@ def test_the_chosen_algorithm_is_the_fastest_and_time_rises_with_size(seed):
 def test_the_lower_bound_on_link_time_never_exceeds_the_routed_time(seed):
     rng = random.Random(seed)
     planned = Planned(rng.choice(list(Op)[:5]), CLUSTERS[seed % len(CLUSTERS)], random_groups(rng))
-    for candidate, _, _ in planned.plan._choices:
-        busiest = (candidate.flows.link_bytes(1, len(planned.graph.link_rate)) / planned.graph.link_rate).max()
-        assert candidate.busy_lower_bound.max() <= busiest * (1 + 1e-9)
+    for choice in planned.plan._choices:
+        flows = planned.plan._flows(choice)
+        busiest = (flows.link_bytes(1, len(planned.graph.link_rate)) / planned.graph.link_rate).max()
+        assert choice.least_busy.max() <= busiest * (1 + 1e-9)
 
 
 @pytest.mark.parametrize("algorithm", ["ring", "tree", "nvlstree"])

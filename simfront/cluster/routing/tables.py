@@ -40,6 +40,7 @@ def routing_tables(graph: Graph, pcie: PciePaths, alike: Ints) -> paths.RoutingT
         nodes=nodes,
         exits=exits,
         exit_columns=column[target],
+        alike_exits=_alike_exits(source, target, column),
         fan=np.ones((len(exits), 2), np.int32),
         first_neighbour=np.searchsorted(here, np.arange(columns + 1)),
         neighbours=there,
@@ -59,7 +60,8 @@ def merged_tables(tables: paths.RoutingTables, merged: MergedLinks, gpus: int) -
     source, target = merged.exits["source"], merged.exits["target"]
     nodes = _with_exits(tables.nodes.copy(), source, target, gpus)
     columns = nodes["column"][target].astype(np.int32)
-    return tables._replace(nodes=nodes, exits=merged.exits, exit_columns=columns, fan=merged.fan)
+    alike = _alike_exits(source, target, nodes["column"])
+    return tables._replace(nodes=nodes, exits=merged.exits, exit_columns=columns, alike_exits=alike, fan=merged.fan)
 
 
 def measuring_tables(tables: paths.RoutingTables) -> paths.RoutingTables:
@@ -71,6 +73,11 @@ def measuring_tables(tables: paths.RoutingTables) -> paths.RoutingTables:
         queue=np.empty_like(tables.queue),
         options=np.empty_like(tables.options),
     )
+
+
+def _alike_exits(source: Ints, target: Ints, column: Ints) -> Ints:
+    ends = np.flatnonzero(np.diff(source, append=-1) | np.diff(column[target], append=-2))
+    return (np.repeat(ends + 1, np.diff(ends, prepend=-1)) - np.arange(len(source))).astype(np.int32)
 
 
 def _with_exits(nodes: Records, source: Ints, target: Ints, gpus: int) -> Records:

@@ -1,13 +1,14 @@
 """Chooses among NCCL's algorithms and protocols for each size, and hands the fastest to the engine."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from simfront.arrays import Floats, Ints, owners, totals_by
-from simfront.collectives.base import CollectiveRequest, Flows, Traffic
+from simfront.collectives.base import CollectiveRequest, Flows, Traffic, TrafficBySize
 from simfront.collectives.nccl.base import Algorithm
 from simfront.collectives.nccl.curve import TimeCurve
 from simfront.collectives.nccl.tuning import Tuning
@@ -74,16 +75,17 @@ class NcclPlan:
         return self._flows(self._choices[0])
 
     def options(self, size_bytes: int) -> list[Traffic]:
-        return list(self.fastest([size_bytes]))
+        return list(next(self.fastest([size_bytes])))
 
-    def fastest(self, sizes: Sequence[int]) -> Iterator[Traffic]:
+    def fastest(self, sizes: Sequence[int]) -> Iterator[TrafficBySize]:
         """Yield the traffic of each size's fastest algorithm."""
         at_once = max(_TIMES_AT_ONCE // self._groups, 1)
         for first in range(0, len(sizes), at_once):
             some = np.array(sizes[first : first + at_once], np.float64)
             best, times_s = self._choose(some)
-            traffic = {at: self._traffic(self._choices[at], some[best == at], times_s[best == at]) for at in {*best}}
-            yield from (next(traffic[at]) for at in best.tolist())
+            changes = (np.flatnonzero(best[1:] != best[:-1]) + 1).tolist()
+            for start, end in pairwise([0, *changes, len(some)]):
+                yield self._traffic(self._choices[best[start]], some[start:end], times_s[start:end])
 
     def retuned_s(self, sizes: Floats, tuning: Tuning) -> Floats:
         """Return each size's time on an idle network under other constants. This routes every algorithm."""
@@ -113,23 +115,27 @@ class NcclPlan:
             best[wins], times_s[wins], bounds_s[at] = at, routed_s[wins], np.inf
         return best, times_s
 
-    def _traffic(self, choice: Choice, sizes: Floats, times_s: Floats) -> Iterator[Traffic]:
+    def _traffic(self, choice: Choice, sizes: Floats, times_s: Floats) -> TrafficBySize:
         (algorithm, protocol, curve, _), candidate = choice, self._candidates[choice.algorithm]
         flows, steps = self._flows(choice), candidate.routed.pattern.steps if self._stepwise else 1
         name, fixed_s = f"{algorithm.name}/{protocol}", float(curve.fixed_s.min())
-        delay_s = np.full(len(flows.share), fixed_s / steps)
-        payload_share = self._tuning.protocols[protocol].payload_share
-        rates = partial(_payload_rates, self._link_rate, self._medium, curve.overhead)
         slowest, moving_s = times_s.argmax(axis=1), times_s.max(axis=1) - fixed_s
         by_channels, by_links = curve.channel_s_per_byte[slowest], curve.link_s_per_byte(candidate.busy)[slowest]
         is_held = (by_channels > by_links) & (sizes * by_channels > times_s.max(axis=1) / 2)
-        pace = (times_s - fixed_s) / moving_s[:, None]
-        for at, (size, longest_s) in enumerate(zip(sizes.tolist(), moving_s.tolist(), strict=True)):
-            held_by = _held_by_channels(name, by_channels[at], by_links[at]) if is_held[at] else ""
-            wire_bytes = flows.share * (size / payload_share)
-            yield Traffic(name, wire_bytes, delay_s, longest_s / steps, pace[at][flows.group], flows, held_by, rates)
+        limits = zip(is_held.tolist(), by_channels.tolist(), by_links.tolist(), strict=True)
+        return TrafficBySize(
+            algorithm=name,
+            flows=flows,
+            wire_sizes=sizes / self._tuning.protocols[protocol].payload_share,
+            delay_s=np.full(len(flows.share), fixed_s / steps),
+            shortest_s=moving_s / steps,
+            pace=(times_s - fixed_s) / moving_s[:, None],
+            held_by=[_held_by_channels(name, channels, links) if held else "" for held, channels, links in limits],
+            payload_rates=partial(_payload_rates, self._link_rate, self._medium, curve.overhead),
+        )
 
 
+@lru_cache
 def _held_by_channels(algorithm: str, channel_s_per_byte: float, link_s_per_byte: float) -> str:
     return (
         f"the GPUs' channels for {algorithm} hold algbw to {1e-9 / channel_s_per_byte:.4g} GB/s, "

@@ -9,7 +9,7 @@ from simfront.engine.backends.base import Backend
 from simfront.engine.backends.packet.fabric import Fabric
 from simfront.engine.congestion.demand import Demand, crowded_ports
 from simfront.engine.congestion.log import CongestionLog, Reason, Verdict
-from simfront.engine.options import EngineOptions
+from simfront.engine.options import BackendChoice, EngineOptions
 from simfront.engine.prepared import PreparedCollective
 from simfront.units import format_time
 
@@ -25,8 +25,14 @@ class FlowsOnly:
     def __init__(self, fabric: Fabric, options: EngineOptions, flow_network: Backend) -> None:
         self.network = flow_network
         self._fabric, self._options = fabric, options
+        self._is_transport_stated = fabric.transport is fabric.cluster.transport
         self._verdicts: list[Verdict] = []
         self._packets, self._expected_packets = 0, 0.0
+
+    @property
+    def needs_each_size(self) -> bool:
+        """Whether `refine` or `consider` does anything."""
+        return self._options.choice is not BackendChoice.FLOW or self._is_transport_stated
 
     def refine(self, flows: Flows, traffic: Traffic) -> tuple[Flows, Traffic]:
         """Return a call in the detail that `network` needs."""
@@ -38,7 +44,7 @@ class FlowsOnly:
 
     def consider(self, collectives: Sequence[Copies], flows: Flows, traffic: Traffic) -> None:
         """Hear of collectives of one size on one communicator, which have been timed as flows."""
-        if self._fabric.transport is self._fabric.cluster.transport:
+        if self._is_transport_stated:
             ports = crowded_ports([Demand.of(flows, traffic, self._fabric)], self._fabric)
             self._judge(collectives, Reason.ASKED, port=int(ports[0]) if len(ports) else None)
 

@@ -1,5 +1,6 @@
 """SimAI workload files: a header, a row count, and rows of twelve fields."""
 
+import re
 from array import array
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -39,6 +40,8 @@ _SUFFIXES = {"": None, "_EP": Group.EP, "_DP_EP": Group.DP_EP}
 _TOKENS: dict[str, tuple[Op | None, Group | None]] = {"NONE": (None, None)} | {
     op.name + suffix: (op, group) for op in Op if op is not Op.SENDRECV for suffix, group in _SUFFIXES.items()
 }
+_USUAL_GROUP = {True: Group.TP, False: Group.DP}  # by whether the phase blocks
+_PLAIN_NUMBERS = re.compile(r"[0-9]{1,18}(?: [0-9]{1,18})*")
 _BLANK, _INVALID = -1, -2
 TIME, TOKEN, SIZE = range(3)
 
@@ -151,7 +154,6 @@ class _RowParser:
         self.misshapen, self.complete = False, True
         self._width = width
         self._unknown = cache(_unknown)  # suggestions are slow
-        self._clean_phases: dict[tuple[object, ...], Phase] = {}
         self._own = Findings()  # of the line being parsed
         seen: dict[str, int] = {}
         line_diagnostics: dict[str, tuple[Diagnostic, ...]] = {}
@@ -190,28 +192,23 @@ class _RowParser:
             return _INVALID
         if words[1] != "-1" and number(words[1]) is None:
             self._own.error("bad-number", f"the second field is {quote(words[1])}, not a number", _ROW_HELP, field=2)
-        phases = tuple(self._phase(at, words) for at in range(PHASES))
-        row = Row(words[0], phases, self._amount(words, FIELDS, "delay", "nanoseconds"))
+        row = _plain_row(words) or self._checked_row(words)
         if self._own.failed:
             return _INVALID
         self.distinct.append(row)
         return len(self.distinct) - 1
 
-    def _phase(self, at: int, words: list[str]) -> Phase:
-        key = at, *words[field_of(at, TIME) - 1 : field_of(at, SIZE)]
-        phase = self._clean_phases.get(key) or self._new_phase(at, words)
-        if not len(self._own):
-            self._clean_phases[key] = phase
-        return phase
+    def _checked_row(self, words: list[str]) -> Row:
+        phases = tuple(self._checked_phase(at, words) for at in range(PHASES))
+        return Row(words[0], phases, self._amount(words, FIELDS, "delay", "nanoseconds"))
 
-    def _new_phase(self, at: int, words: list[str]) -> Phase:
-        name, blocking, token = PHASE_NAMES[at], at != WEIGHT_GRADIENT, words[field_of(at, TOKEN) - 1]
-        op, group = _TOKENS.get(token.upper(), (None, None))
+    def _checked_phase(self, at: int, words: list[str]) -> Phase:
+        name, token = PHASE_NAMES[at], words[field_of(at, TOKEN) - 1]
         if token.upper() not in _TOKENS:
             self._own.error(*self._unknown(token), field=field_of(at, TOKEN))
         compute_ns = self._amount(words, field_of(at, TIME), f"{name} compute time", "nanoseconds")
         size_bytes = int(self._amount(words, field_of(at, SIZE), f"{name} size", "bytes"))
-        return Phase(compute_ns, op, group or (Group.TP if blocking else Group.DP), size_bytes if op else 0, blocking)
+        return _phase(compute_ns, token, size_bytes, blocking=at != WEIGHT_GRADIENT)
 
     def _amount(self, words: list[str], field: int, what: str, unit: str) -> float:
         word = words[field - 1]
@@ -234,6 +231,24 @@ class _RowParser:
                 self._own.warning("not-an-integer", message, "write digits only", scope="simai", field=field)
             return value
         return 0
+
+
+def _plain_row(words: list[str]) -> Row | None:
+    """Read a row quickly, if it is written as usual and so needs no diagnostic."""
+    digits = words[2], words[4], words[5], words[7], words[8], words[10], words[11]
+    if not (_PLAIN_NUMBERS.fullmatch(" ".join(digits)) and _TOKENS.keys() >= {words[3], words[6], words[9]}):
+        return None
+    phases = (
+        _phase(int(words[2]), words[3], int(words[4]), blocking=True),
+        _phase(int(words[5]), words[6], int(words[7]), blocking=True),
+        _phase(int(words[8]), words[9], int(words[10]), blocking=False),
+    )
+    return Row(words[0], phases, int(words[11]))
+
+
+def _phase(compute_ns: float, token: str, size_bytes: int, *, blocking: bool) -> Phase:
+    op, group = _TOKENS.get(token.upper(), (None, None))
+    return Phase(compute_ns, op, group or _USUAL_GROUP[blocking], size_bytes if op else 0, blocking)
 
 
 def _unknown(token: str) -> tuple[str, str, str]:

@@ -1,14 +1,16 @@
 """The table of a run's collectives, in which like calls are merged."""
 
-from collections import defaultdict
-from typing import TypedDict
+from functools import cache
+from itertools import pairwise
+from typing import Any, TypedDict
 
 import numpy as np
 
-from simfront.engine.outcome import busiest_totals
-from simfront.ops import PHASES
+from simfront.arrays import Floats, Ints, offsets, totals_by
+from simfront.engine.prepared import CollectiveSpec
+from simfront.ops import PHASES, Op
 from simfront.runner.run_data import RunData
-from simfront.workload.program.model import Program
+from simfront.workload.program.model import NO_CALL, Program
 
 
 class CollectiveEntry(TypedDict):
@@ -22,49 +24,84 @@ class CollectiveEntry(TypedDict):
     time_s: float
     algorithm: str
     busbw_bytes_per_s: float
-    stages: tuple[int, ...] | list[int]
+    stages: list[int]
 
 
 COLUMNS = tuple(CollectiveEntry.__annotations__)
+Columns = dict[str, list[Any]]  # by those names. A file may have 100,000 entries.
 
 
-def tabulate(run: RunData) -> list[CollectiveEntry]:
-    """Return an entry for each name, operation, group and size, costliest first."""
-    first_line, alike = _first_lines(run.program), defaultdict(list)
-    for totals in run.outcome.calls:
-        spec = totals.collective.spec
-        alike[spec.name, spec.op, spec.communicator.category, spec.size_bytes].append(totals)
-    entries = []
-    for (name, op, group, size), merged in alike.items():
-        total_s, calls, lines, stages = 0.0, 0.0, [], set()
-        for rank_class, collective, own_s in merged:  # One loop, since a file may have 100,000 entries.
-            spec = collective.spec
-            total_s, calls = total_s + own_s, calls + spec.mean_calls
-            stages.add(run.log.rank_classes[rank_class].stage)
-            if spec.tag in first_line:
-                lines.append(first_line[spec.tag])
-        ranks, time_s = merged[0].collective.spec.communicator.members.shape[1], total_s / calls
-        entries.append(
-            CollectiveEntry(
-                name=name,
-                line=min(lines) if lines else None,
-                op=str(op),
-                group=str(group),
-                ranks=ranks,
-                bytes=size,
-                count=busiest_totals(merged)[0],
-                time_s=time_s,
-                algorithm=merged[0].collective.algorithm,
-                busbw_bytes_per_s=size * op.bus_factor(ranks) / time_s if time_s > 0 else 0.0,
-                stages=tuple(sorted(stages)),
-            )
+def tabulate(run: RunData) -> Columns:
+    """Return the columns of an entry for each name, operation, group and size, costliest first."""
+    if not run.outcome.calls:
+        return {name: [] for name in COLUMNS}
+    rank_class, collectives, total_s = zip(*run.outcome.calls, strict=True)
+    specs, numbers = [each.spec for each in collectives], dict[object, int]()
+    keys = ((spec.name, spec.op, spec.communicator.category, spec.size_bytes) for spec in specs)
+    entry = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+    calls, classes = np.array([spec.mean_calls for spec in specs], np.float64), np.array(rank_class)
+    time_s = np.bincount(entry, total_s) / np.bincount(entry, calls)
+    count, line = np.zeros(len(numbers)), np.full(len(numbers), np.inf)
+    on_one_class = np.unique(entry * (classes.max() + 1) + classes, return_inverse=True)[1]
+    np.maximum.at(count, entry, totals_by(on_one_class, calls))
+    np.minimum.at(line, entry, _first_lines(run.program, specs))
+    line[np.isinf(line)] = 0
+    order = np.lexsort((line, -count * time_s))
+    stages = _stages(entry, np.array([each.stage for each in run.log.rank_classes])[classes])
+    first = [collectives[at] for at in np.unique(entry, return_index=True)[1][order].tolist()]
+    specs = [each.spec for each in first]
+    ranks = [spec.communicator.members.shape[1] for spec in specs]
+    bus_factor = cache(Op.bus_factor)
+    bus_bytes = np.array([spec.size_bytes * bus_factor(spec.op, each) for spec, each in zip(specs, ranks, strict=True)])
+    return {
+        "name": [spec.name for spec in specs],
+        "line": [each or None for each in line[order].astype(np.int64).tolist()],
+        "op": [str(spec.op) for spec in specs],
+        "group": [str(spec.communicator.category) for spec in specs],
+        "ranks": ranks,
+        "bytes": [spec.size_bytes for spec in specs],
+        "count": [int(each) if each.is_integer() else each for each in count[order].tolist()],
+        "time_s": time_s[order].tolist(),
+        "algorithm": [each.algorithm for each in first],
+        "busbw_bytes_per_s": (bus_bytes / np.where(time_s > 0, time_s, np.inf)[order]).tolist(),
+        "stages": [stages[at] for at in order.tolist()],
+    }
+
+
+def entries(columns: Columns) -> list[CollectiveEntry]:
+    return [
+        {
+            "name": name,
+            "line": line,
+            "op": op,
+            "group": group,
+            "ranks": ranks,
+            "bytes": size,
+            "count": count,
+            "time_s": time_s,
+            "algorithm": algorithm,
+            "busbw_bytes_per_s": busbw,
+            "stages": list(stages),
+        }
+        for name, line, op, group, ranks, size, count, time_s, algorithm, busbw, stages in zip(
+            *columns.values(), strict=True
         )
-    return sorted(entries, key=lambda entry: (-entry["count"] * entry["time_s"], entry["line"] or 0))
+    ]
 
 
-def _first_lines(program: Program | None) -> dict[int | None, int]:
-    """Return the first line of the workload file on which each collective is called."""
+def _stages(entry: Ints, stage: Ints) -> list[tuple[int, ...]]:
+    """Return the stages of each entry, in order."""
+    entry, stage = np.divmod(np.unique(entry * (stage.max() + 1) + stage), stage.max() + 1)
+    in_order = tuple(stage.tolist())
+    return [in_order[start:end] for start, end in pairwise(offsets(np.bincount(entry)).tolist())]
+
+
+def _first_lines(program: Program | None, specs: list[CollectiveSpec]) -> Floats:
+    """Return the first line of the workload file on which each collective is called, or infinity."""
     if program is None or program.table.lines is None:
-        return {}
-    numbers, cells = np.unique(program.table.call, return_index=True)
-    return dict(zip(numbers.tolist(), program.table.lines[cells // PHASES].tolist(), strict=True))
+        return np.full(len(specs), np.inf)
+    table = program.table
+    numbers, cells = np.unique(table.call, return_index=True)
+    lines = np.full(len(table.collectives) + 1, np.inf)  # The last entry serves transfers.
+    lines[numbers[numbers != NO_CALL]] = program.table.lines[cells[numbers != NO_CALL] // PHASES]
+    return lines[[NO_CALL if spec.tag is None else spec.tag for spec in specs]]

@@ -35,8 +35,7 @@ class Stream(IntEnum):
     EXPERTS = 2
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Collective:
+class Collective(NamedTuple):
     """A collective or a transfer that a program calls, on every process group of one kind."""
 
     name: str
@@ -74,15 +73,12 @@ class Table:
         """Tabulate the rows `distinct[i] for i in index`."""
         numbers: dict[Collective, int] = {}
         calls = []
-        for row in distinct:
-            for _, op, group, size, blocking in row.phases:
+        for name, phases, delay_ns in distinct:
+            for _, op, group, size, blocking in phases:
                 if op is None:
                     calls.append(NO_CALL)
                     continue
-                delay_s = row.delay_ns / 1e9
-                collective = Collective(
-                    name=row.name, op=op, group=group, size_bytes=size, blocking=blocking, delay_s=delay_s
-                )
+                collective = Collective(name, op, group, size, blocking, delay_ns / 1e9)
                 calls.append(numbers.setdefault(collective, len(numbers)))
         compute_ns = np.array([phase.compute_ns for row in distinct for phase in row.phases], np.float64)
         compute_s = (compute_ns / 1e9).reshape(-1, PHASES)[index].ravel()
@@ -245,7 +241,8 @@ class Program:
     def call_counts(self, cell_runs: Floats) -> dict[int, int]:
         """Return how many times each collective is called, given a stage's `cell_runs`."""
         counts = np.bincount(self.table.call - NO_CALL, cell_runs)[1:]
-        return {call: int(counts[call]) for call in np.flatnonzero(counts).tolist()}
+        called = np.flatnonzero(counts)
+        return dict(zip(called.tolist(), counts[called].astype(np.int64).tolist(), strict=True))
 
     def ranks(self, collective: Collective) -> int:
         return (

@@ -78,6 +78,7 @@ class RoutingTables(NamedTuple):
     nodes: Records
     exits: Records
     exit_columns: Ints  # per exit: that of its target
+    alike_exits: Ints  # per exit: how many in a row, from it on, have its source and that column
     fan: Ints  # [exit, 2]: how many links it stands for at its source, and at its target
     first_neighbour: Ints  # column c is joined to the columns `neighbours[first_neighbour[c]:first_neighbour[c + 1]]`
     neighbours: Ints
@@ -169,11 +170,14 @@ def _next_exits(tables: RoutingTables, depth: Ints, node: int, left: int, target
     """
     nodes, exits, out, count = tables.nodes, tables.exits, tables.options, used
     if left > 2:
-        for index in range(nodes[node]["switches"], nodes[node]["end"]):
-            column = tables.exit_columns[index]
+        index = nodes[node]["switches"]
+        while index < nodes[node]["end"]:
+            column, alike = tables.exit_columns[index], tables.alike_exits[index]
             if column >= 0 and depth[column] == left - 1:
-                out[count] = index
-                count += 1
+                for nth in range(alike):
+                    out[np.uint64(count + nth)] = index + nth
+                count += alike
+            index += alike
     else:  # Look from the target's side: it has a few neighbours, where a switch has hundreds.
         previous = -1
         first, end = (nodes[target]["switches"], nodes[target]["end"]) if left == 2 else (0, 1)
@@ -203,12 +207,14 @@ def _add(load: Floats, touched: Ints, count: int, link: int, share: float) -> in
 
 
 @inline
-def _hash_path(tables: RoutingTables, depth: Ints, legs: Records, at: int, seed: int, count: int) -> int:
+def _hash_path(tables: RoutingTables, depth: Ints, legs: Records, at: int, options: int, seed: int, count: int) -> int:
+    """Follow a leg's hash. Its source's `options` are listed already."""
     leg = legs[at]
     source, target = leg["source"], leg["target"]
     node = source
     for left in range(leg["length"], 0, -1):
-        options = _next_exits(tables, depth, node, left, target, wide(0))
+        if node != source:
+            options = _next_exits(tables, depth, node, left, target, wide(0))
         pick = 0
         if options > 1:
             leg["forks"] = True
@@ -369,12 +375,12 @@ def route(
             if leg["length"] == NO_PATH:
                 continue
             depth = tables.depths[nodes[target]["tor_set"] % len(tables.row_sets)]
-            _next_exits(tables, depth, source, wide(leg["length"]), target, wide(0))
+            options = _next_exits(tables, depth, source, wide(leg["length"]), target, wide(0))
             first = exits[tables.options[0]]
             leg["hop"], leg["staged"], leg["on_nvlink"] = first["hop"], first["staged"], first["hop"] == _NVL
             settled = mode == BALANCED and leg["length"] <= 2 and leg["egress"] >= 0  # already in `usage`
             if mode == HASH or ((mode == HASH_NETWORK or settled) and not leg["on_nvlink"]):
-                count = _hash_path(tables, depth, legs, at, seed, count)
+                count = _hash_path(tables, depth, legs, at, options, seed, count)
             elif mode == BALANCED and not leg["on_nvlink"]:
                 count = _least_loaded_path(tables, depth, legs, at, seed, count)
             elif mode != MEASURE and leg["length"] > 2:

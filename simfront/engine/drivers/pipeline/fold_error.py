@@ -73,13 +73,10 @@ def _wait_for_other_groups(outcome: Outcome) -> float:
     waited_s, group_times = np.zeros(len(log.gpus)), dict[Flows, Floats]()
     for rank in log.rank_classes:
         for collective, exposed_s in rank.exposed_s.items():
-            batch, rows, ranks = collective.batch, collective.groups, collective.spec.communicator.ranks
-            # Groups whose flows were all folded into one are alike.
-            if (
-                not batch
-                or min(len(rows), len(batch.flows.share)) == 1
-                or exposed_s < _NEGLIGIBLE * outcome.iteration_s
-            ):
+            if exposed_s < _NEGLIGIBLE * outcome.iteration_s or not (batch := collective.batch):
+                continue
+            rows, ranks = collective.groups, collective.spec.communicator.ranks
+            if min(len(rows), len(batch.flows.share)) == 1:  # Groups whose flows were all folded into one are alike.
                 continue
             if batch.whole not in group_times:
                 group_times[batch.whole] = times = np.zeros(len(ranks))

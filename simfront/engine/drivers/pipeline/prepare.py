@@ -56,7 +56,7 @@ def prepare_programs(placed: Sequence[PlacedProgram], runtime: Runtime) -> list[
     """Prepare every collective and pipeline transfer of some jobs, on the runtime that they share."""
     programs = [PreparedProgram() for _ in placed]
     uses = [use for job, program in enumerate(placed) for use in _uses(program, job)]
-    all_copies = runtime.prepare_all([spec for spec, *_ in uses], closed=True)
+    all_copies = runtime.prepare_all([use[0] for use in uses], closed=True)
     for (spec, collective, direction, groups), copies in zip(uses, all_copies, strict=True):
         program = programs[spec.communicator.job]
         for prepared, (classes, _) in zip(copies, groups, strict=True):
@@ -107,11 +107,13 @@ def _queues(program: Program) -> dict[_Queue, dict[int | None, tuple[Collective,
     for index, stage in enumerate(program.stages):
         if stage not in counted:
             counted[stage] = program.call_counts(program.cell_runs(index))
+        own: dict[tuple[object, ...], dict[int | None, tuple[Collective, int]]] = {}
         for call, count in counted[stage].items():
-            collective = program.table.collectives[call]
-            home = program.layout.stages(collective.group, index)[0]  # A group's stages all meet in one call.
-            stream = None if collective.blocking else collective.stream
-            queues[_Queue(home, collective.op, collective.group, stream, collective.spread)][call] = collective, count
+            each = program.table.collectives[call]
+            if (kind := (each.op, each.group, None if each.blocking else each.stream, each.spread)) not in own:
+                home = program.layout.stages(each.group, index)[0]  # A group's stages all meet in one call.
+                own[kind] = queues[_Queue(home, *kind)]
+            own[kind][call] = each, count
         for direction, count in program.schedule.sends(index).items():
             queue = _Queue(index, Op.SENDRECV, Group.PP, None, direction=direction)
             queues[queue][None] = program.transfer(backward=direction[0]), count

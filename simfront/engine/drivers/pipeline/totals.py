@@ -20,8 +20,8 @@ def outcome_of(timeline: Timeline, job: int, link_bytes: Floats, first_log: Even
     iteration_s = max(each.log.end_s for each in classes)
     distinct = {stage: index for index, stage in enumerate(program.stages)}
     compute_s = {stage: float(program.cell_runs(at) @ program.table.compute_s) for stage, at in distinct.items()}
-    for each in classes:
-        parts = _breakdown(each, iteration_s)
+    waits_s = [_breakdown(each, iteration_s) for each in classes]
+    for each, parts in zip(classes, map(dict, waits_s), strict=True):
         parts[COMPUTE] += compute_s[program.stages[each.stage]]
         each.log.breakdown_s = {cause: max(seconds, 0.0) for cause, seconds in parts.items()}
         each.log.slowed_s, each.log.exposed_s = each.waited_s[COMPUTE], _exposed(each, program)
@@ -35,6 +35,7 @@ def outcome_of(timeline: Timeline, job: int, link_bytes: Floats, first_log: Even
     isolated_s = np.array([collective.isolated_s for collective in runtime.epochs[0].collectives])
     delays_s = calls.end_s - calls.start_s - isolated_s[calls.collective]
     delay_s = np.bincount(calls.collective, delays_s, len(isolated_s)).tolist()
+    first = timeline.placed.class_of[0]
     return Outcome(
         iteration_s=float(iteration_s),
         breakdown_s={cause: sum(log.breakdown_s[cause] for log in last) / len(last) for cause in CAUSES},
@@ -55,7 +56,7 @@ def outcome_of(timeline: Timeline, job: int, link_bytes: Floats, first_log: Even
             steps=timeline.steps.table(),
             pass_kinds=PASS_KINDS,
         ),
-        rank0=_cells(classes[timeline.placed.class_of[0]], program, iteration_s),
+        rank0=_cells(classes[first], program, waits_s[first]),
     )
 
 
@@ -94,15 +95,17 @@ def _streams(rank_class: RankClass) -> dict[str, list[PreparedCollective]]:
     return streams
 
 
-def _cells(rank_class: RankClass, program: Program, iteration_s: float) -> CellTotals:
+def _cells(rank_class: RankClass, program: Program, parts: dict[str, float]) -> CellTotals:
     table, runs = program.table, program.cell_runs(rank_class.stage)
     isolated_s, hidden_s = np.zeros((2, len(table.collectives) + 1))  # The last entry serves NO_CALL.
-    for call, entry in rank_class.calls.items():
-        isolated_s[call], hidden_s[call] = entry.exposed_s, min(entry.prepared.isolated_s, entry.collective.cover_s)
+    calls, entries = list(rank_class.calls), rank_class.calls.values()
+    isolated_s[calls] = [entry.exposed_s for entry in entries]
+    hidden_s[calls] = np.minimum(
+        [each.prepared.isolated_s for each in entries], [each.collective.cover_s for each in entries]
+    )
     exposed_s = runs * isolated_s[table.call]
     exposed_s[list(rank_class.late_s)] += list(rank_class.late_s.values())
     total_s = exposed_s + runs * hidden_s[table.call]
     for queue in rank_class.queues:
         total_s[list(queue.total_s)] = list(queue.total_s.values())
-    parts = _breakdown(rank_class, iteration_s)
     return CellTotals(runs, exposed_s, total_s, parts["pp"], parts[BUBBLE] if program.layout.pp > 1 else 0.0)
