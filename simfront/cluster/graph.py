@@ -75,8 +75,9 @@ class Graph:
 
     @cached_property
     def link_tier(self) -> Ints:
-        low, high = np.sort(self.kind[self.ends], axis=1).T
-        between_hosts = (high == GPU) & (np.ptp(self.ends // self.gpus_per_host, axis=1) > 0)
+        kinds, hosts = self.kind[self.ends].T, self.ends.T // self.gpus_per_host
+        low, high = np.minimum(*kinds), np.maximum(*kinds)
+        between_hosts = (high == GPU) & (hosts[0] != hosts[1])
         cases = [between_hosts, high < PCIE, low == TOR, high == MEMORY, (low == SOCKET) & (high == SOCKET)]
         return np.repeat(np.select(cases, [TOR, high, TOR, MEMORY, SOCKET], PCIE).astype(np.int8), 2)
 

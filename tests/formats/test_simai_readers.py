@@ -239,3 +239,18 @@ def test_damaged_files_give_a_time_or_a_located_fault(run, profile, texts):
         fault = error.diagnostics[0]
         assert fault.severity == "error"
         assert all([fault.file, fault.lines, fault.message, fault.help])
+
+
+@given(
+    st.lists(st.integers(0, 10**19), min_size=7, max_size=7),
+    st.lists(st.sampled_from(["NONE", "ALLREDUCE", "ALLTOALL_EP", "ALLGATHER_DP_EP", "SUM"]), min_size=3, max_size=3),
+)
+def test_a_row_reads_the_same_in_lower_case(numbers, tokens):
+    """Only a row that is written as usual takes the quick way through the parser."""
+
+    def parsed(words):
+        text = workload(row("a", *zip(numbers[:3], words, numbers[3:6], strict=True), numbers[6]), gpus=8)
+        read = read_workload(Text.of("a.txt", text.splitlines(keepends=True)))
+        return read.distinct, [(each.code, each.field) for each in read.diagnostics]
+
+    assert parsed(tokens) == parsed([token.lower() for token in tokens])

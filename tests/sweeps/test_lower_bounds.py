@@ -9,8 +9,10 @@ from support.sweeps import SMALL
 import simfront as sf
 from simfront.collectives.nccl.algorithms import ALGORITHMS
 from simfront.sweeps import work
+from simfront.sweeps.lower_bounds import iteration
 from simfront.sweeps.space import Space
 from simfront.workload.job import SCHEDULES
+from simfront.workload.program.from_job import job_program
 
 CLUSTERS = [
     *("hpn16", "hpn-dual32:hosts_per_segment=2", "dcn16", "superpod16:nics_per_host=4", "railonly16", "pcie16"),
@@ -109,3 +111,13 @@ def test_shared_layers_are_those_that_the_point_would_build():
 def test_nothing_is_pruned_under_simais_reading():
     record, result = bounds_and_result({"cluster": "hpn16", "profile": "simai", "tp": 2, "pp": 2})
     assert record["rough_s"] == record["close_s"] == 0 < result.iteration_time_s
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_like_layers_may_share_their_cells(schedule, monkeypatch):
+    rng = random.Random(schedule)
+    for overlaps in (False, True, True):
+        axes, record, _ = legal_draw(rng, {"schedule": schedule, **dict.fromkeys(OVERLAPS, overlaps)})
+        with monkeypatch.context() as patch:
+            patch.setattr(iteration, "condensed_program", job_program)
+            assert record["close_s"] == pytest.approx(bounds_and_result(axes)[0]["close_s"], rel=1e-12), axes

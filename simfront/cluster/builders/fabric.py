@@ -100,7 +100,7 @@ def build_graph(spec: ClusterSpec, board: Board, findings: Findings) -> Graph:
     rates = np.concatenate([np.broadcast_to(each, len(cables)) for cables, each in tiers])
     latencies = np.where(np.arange(len(ends)) < len(tiers[0][0]), spec.nvlink_latency, spec.link_latency)
     roles = np.repeat([GPU, NVSWITCH, SWITCH], [gpus, first_tor - gpus, first_tree - first_tor])
-    present = ends.min(axis=1) >= 0
+    present = np.minimum(*ends.T) >= 0
     return Graph(
         gpus=gpus,
         gpus_per_host=per_host,

@@ -18,7 +18,7 @@ from simfront.diagnostics.phrases import plural, spans
 from simfront.plugins import Plugin
 
 FIRST_PORT = 10000  # where SimAI starts counting source ports
-_DENSE_ENOUGH = 16
+_DENSE_ENOUGH = 64
 _USUAL_LINKS = 8  # room for a leg's links, at first
 _WORTH_SAMPLING = 1024  # pairs
 _MEASURES = np.dtype([("length", "i4"), ("hop", "i1"), ("staged", "?"), ("on_nvlink", "?")], align=True)
@@ -53,8 +53,12 @@ class Loads(NamedTuple):
         links = int(link.max()) + 1
         key, bundles = bundle.astype(np.int64) * links + link, int(bundle.max()) + 1
         if bundles * links <= _DENSE_ENOUGH * len(key):  # Then counting is quicker than sorting.
-            keys = np.flatnonzero(np.bincount(key))
-            total = np.bincount(key, load)[keys]
+            occurs, table = np.zeros(bundles * links, bool), np.empty(bundles * links)
+            occurs[key] = True
+            keys = np.flatnonzero(occurs)
+            table[keys] = 0.0
+            np.add.at(table, key, load)
+            total = table[keys]
         else:
             keys, entry = np.unique(key, return_inverse=True)
             total = np.bincount(entry, load)

@@ -36,11 +36,12 @@ def routing_tables(graph: Graph, pcie: PciePaths, alike: Ints) -> paths.RoutingT
     columns, inside = max(int(has_column.sum()), 1), has_column[source] & in_fabric[target]
     here, there = np.divmod(np.unique(column[source[inside]] * np.int64(columns) + column[target[inside]]), columns)
     rows = max(min(int(tor_set.max()) + 1, _DEPTH_TABLE_ENTRIES // columns), 1)
+    exit_columns = column[target]
     return paths.RoutingTables(
         nodes=nodes,
         exits=exits,
-        exit_columns=column[target],
-        alike_exits=_alike_exits(source, target, column),
+        exit_columns=exit_columns,
+        alike_exits=_alike_exits(source, exit_columns),
         fan=np.ones((len(exits), 2), np.int32),
         first_neighbour=np.searchsorted(here, np.arange(columns + 1)),
         neighbours=there,
@@ -60,7 +61,7 @@ def merged_tables(tables: paths.RoutingTables, merged: MergedLinks, gpus: int) -
     source, target = merged.exits["source"], merged.exits["target"]
     nodes = _with_exits(tables.nodes.copy(), source, target, gpus)
     columns = nodes["column"][target].astype(np.int32)
-    alike = _alike_exits(source, target, nodes["column"])
+    alike = _alike_exits(source, columns)
     return tables._replace(nodes=nodes, exits=merged.exits, exit_columns=columns, alike_exits=alike, fan=merged.fan)
 
 
@@ -75,9 +76,11 @@ def measuring_tables(tables: paths.RoutingTables) -> paths.RoutingTables:
     )
 
 
-def _alike_exits(source: Ints, target: Ints, column: Ints) -> Ints:
-    ends = np.flatnonzero(np.diff(source, append=-1) | np.diff(column[target], append=-2))
-    return (np.repeat(ends + 1, np.diff(ends, prepend=-1)) - np.arange(len(source))).astype(np.int32)
+def _alike_exits(source: Ints, columns: Ints) -> Ints:
+    is_last = np.ones(len(source), bool)
+    is_last[:-1] = (source[1:] != source[:-1]) | (columns[1:] != columns[:-1])
+    ends = np.flatnonzero(is_last).astype(np.int32) + 1
+    return np.repeat(ends, np.diff(ends, prepend=0)) - np.arange(len(source), dtype=np.int32)
 
 
 def _with_exits(nodes: Records, source: Ints, target: Ints, gpus: int) -> Records:

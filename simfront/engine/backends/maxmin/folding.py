@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from simfront.arrays import Bools, Floats, Ints, offsets, owners, scramble, totals_by
+from simfront.arrays import Bools, Floats, Ints, exemplars, offsets, owners, scramble, totals_by
 from simfront.cluster.routing.router import Loads
 from simfront.collectives.base import Flows
 
@@ -32,7 +32,11 @@ def fold_flows(flows: Flows, delay_s: Floats, capacity: Floats) -> tuple[Flows, 
         if trait.min() < trait.max():
             kind = np.unique(kind * len(kind) + np.unique(trait, return_inverse=True)[1], return_inverse=True)[1]
     _, member, joined = np.unique(kind, return_index=True, return_inverse=True)
-    loads = Loads.summed(joined[flow], link, load)
+    # Each link is named by one of its entries here, since few of a large fabric's links are in use.
+    entry = np.empty(link.max() + 1, np.int64)
+    entry[link] = np.arange(len(link))
+    loads = Loads.summed(joined[flow], entry[link], load)
+    loads = loads._replace(link=link[loads.link])
     group, share, weight = flows.group[member], flows.share[member], flows.weight[member]
     return Flows(loads=loads, group=group, share=share, weight=weight, stand_in=flows.stand_in), member
 
@@ -53,6 +57,7 @@ def links_that_matter(batches: list[Loads], capacity: Floats) -> Bools:
         np.add.at(signature, link, scramble(scramble((numbered + flow).astype(np.uint64)) ^ rounded))
         numbered += len(start)
     can_bind = np.flatnonzero(demand >= 1 - _ROUNDING)
+    can_bind = can_bind[exemplars(signature[can_bind].view(np.int64))[0]]  # This leaves far fewer to sort.
     kept = np.zeros(len(capacity), bool)
     kept[can_bind[np.unique(signature[can_bind], return_index=True)[1]]] = True
     return kept

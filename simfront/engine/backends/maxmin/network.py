@@ -37,11 +37,9 @@ class MaxMinNetwork:
     def __init__(self, capacity: Floats) -> None:
         self.now_s = 0.0
         self.next_s = math.inf
+        # The kernels number the links as they come into use, so that those of one flow lie together in memory.
+        self._capacity, self._number, self._link_count = capacity, np.full(len(capacity), NONE, np.int32), 0
         self._links = np.zeros(len(capacity), LINK)
-        self._links["capacity"] = capacity
-        self._links["head"] = NONE
-        self._links["level"], self._links["dirty_above"] = math.inf, capacity
-        self._links["pace"] = 1.0
         self._flows = np.zeros(0, FLOW)
         self._uses = np.zeros(0, USE)
         self._followers = np.zeros(0, np.int32)
@@ -75,7 +73,7 @@ class MaxMinNetwork:
         flows["first_follower"], flows["end_follower"] = follower_start[:-1], follower_start[1:]
         flows["leaders"] = np.bincount(order[:, 1], minlength=count)
         owner = owners(start)
-        uses["flow"], uses["link"], uses["weight"] = first + owner, link, load * weight[owner]
+        uses["flow"], uses["link"], uses["weight"] = first + owner, self._numbers(link), load * weight[owner]
         self._followers[self._follower_count : end_follower] = first + order[:, 1]
         self._first_flow.append(end)
         self._use_count, self._follower_count = end_use, end_follower
@@ -100,6 +98,7 @@ class MaxMinNetwork:
 
     def set_capacity(self, link: int, capacity: float, now_s: float) -> list[int]:
         """Change a link at a time up to which the network has advanced. Return the batches that finish just then."""
+        link = int(self._numbers(np.array([link]))[0])
         self._links[link]["capacity"] = self._links[link]["dirty_above"] = capacity
         self.now_s = now_s
         if not len(self._flows):
@@ -124,6 +123,19 @@ class MaxMinNetwork:
     def times_s(self, batch: int) -> tuple[Floats, Floats]:
         flows = self._of(batch)
         return flows["start"].copy(), flows["since"].copy()
+
+    def _numbers(self, link: Ints) -> Ints:
+        """Return the kernels' numbers for some links, and set up those that are new."""
+        if len(new := link[self._number[link] == NONE]):
+            place = np.arange(len(new), dtype=np.int32)
+            self._number[new] = place
+            new = new[self._number[new] == place]  # one of each
+            first, self._link_count = self._link_count, self._link_count + len(new)
+            self._number[new] = first + place[: len(new)]
+            links = self._links[first : self._link_count]
+            links["capacity"] = links["dirty_above"] = self._capacity[new]
+            links["head"], links["level"], links["pace"] = NONE, math.inf, 1.0
+        return self._number.take(link)
 
     def _of(self, batch: int) -> Records:
         return self._flows[self._first_flow[batch] : self._first_flow[batch + 1]]
