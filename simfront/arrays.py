@@ -11,6 +11,7 @@ Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
 Records = NDArray[Any]
 
+_CACHE_LINE = 64
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -116,10 +117,16 @@ def occurrences(values: Ints) -> Ints:
     return earlier
 
 
+def aligned_zeros(size: int, dtype: np.dtype[Any]) -> Records:
+    """Return an array that begins at the start of a cache line, so that its records touch as few lines as they can."""
+    raw = np.zeros(size * dtype.itemsize + _CACHE_LINE, np.uint8)
+    return np.ndarray(size, dtype, raw, -raw.ctypes.data % _CACHE_LINE)
+
+
 def grown(array: Records, size: int) -> Records:
     """Return the array if it has this size, or else a copy that is at least twice as long, padded with zeros."""
     if size <= len(array):
         return array
-    larger = np.zeros(max(size, 2 * len(array)), array.dtype)
+    larger = aligned_zeros(max(size, 2 * len(array)), array.dtype)
     larger[: len(array)] = array
     return larger

@@ -95,7 +95,7 @@ class RoutingTables(NamedTuple):
 @helper
 def murmur3(source: int, target: int, port: int, seed: int, reply: bool = False) -> int:
     """MurmurHash3 (x86, 32 bits) of the two addresses and the two ports, laid out as in SimAI's switches."""
-    state = seed & _MASK
+    state, port = seed & _MASK, wide(port)
     ports = _DESTINATION_PORT | (port & 0xFFFF) << 16 if reply else (port & 0xFFFF) | _DESTINATION_PORT << 16
     for word in (0x0B000001 + (source << 8), 0x0B000001 + (target << 8), ports):
         word = word * 0xCC9E2D51 & _MASK

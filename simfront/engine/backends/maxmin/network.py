@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from simfront.arrays import Floats, Ints, Records, grown, owners
+from simfront.arrays import Floats, Ints, Records, aligned_zeros, grown, owners
 from simfront.engine.backends.maxmin.kernels.event_loop import advance, launch
 from simfront.engine.backends.maxmin.kernels.state import FIFO, FLOW, HEAP, IDLE, LINK, NONE, USE
 from simfront.jit import entry_point, warm_up
@@ -39,13 +39,13 @@ class MaxMinNetwork:
         self.next_s = math.inf
         # The kernels number the links as they come into use, so that those of one flow lie together in memory.
         self._capacity, self._number, self._link_count = capacity, np.full(len(capacity), NONE, np.int32), 0
-        self._links = np.zeros(len(capacity), LINK)
+        self._links = aligned_zeros(len(capacity), LINK)
         self._flows = np.zeros(0, FLOW)
         self._uses = np.zeros(0, USE)
-        self._followers = np.zeros(0, np.int32)
-        self._changed_flows = np.zeros(0, np.int32)
-        self._events = np.zeros(len(capacity) + _USUAL_FLOWS, HEAP)
-        self._dirty_links = np.zeros(len(self._events), HEAP)
+        self._followers = np.zeros(0, np.uint32)
+        self._changed_flows = np.zeros(0, np.uint32)
+        self._events = aligned_zeros(len(capacity) + _USUAL_FLOWS, HEAP)
+        self._dirty_links = aligned_zeros(len(self._events), HEAP)
         self._fifo = np.array([(math.inf, NONE, NONE)], FIFO)
         # Python reads these two at every call, and a memoryview is several times as quick for that as an array.
         self._unfinished = self._finished = np.zeros(0, np.int32).data
