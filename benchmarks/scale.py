@@ -105,7 +105,8 @@ def table(workload: str | None, rounds: int, folder: str) -> bool:
     rows = ["run", "-w", workload, "-n", "hpn32"] if workload else long_file(folder, 971)
     print("| Run | Seconds | Import times | CPU | MB | Target |\n|---|--:|--:|--:|--:|---|")
     first = row("a SimAI file of 75,000 rows, on `hpn32`", cost(rows, rounds), 2.5, 300)
-    row("the same, as the first run after install", cost(rows, 1, NUMBA_CACHE_DIR=str(Path(folder, "cache"))), 10)
+    firsts = [cost(rows, 1, NUMBA_CACHE_DIR=str(Path(folder, f"cache {at}"))) for at in range(rounds)]
+    row("the same, as the first run after install", Cost(*map(median, zip(*firsts, strict=True))), 10)
     row("750,000 rows", cost(long_file(folder, 9740), rounds))
     row("20,000 rows, with 60,000 different sizes", cost(all_sizes(folder, 20_000), rounds), 3)
     row("9 rows on `spectrum16384`, sprayed over three tiers", cost(wide(folder), rounds), 4, 500)

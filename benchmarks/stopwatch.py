@@ -17,6 +17,7 @@ class Measurement(NamedTuple):
 
 def measure(*arguments: str, **environment: str) -> Measurement:
     start, command = time.perf_counter(), [sys.executable, *arguments]
+    environment["PYTHONDONTWRITEBYTECODE"] = ""  # An installed package has its bytecode, as numba and pandas do.
     with (
         tempfile.TemporaryFile() as errors,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=os.environ | environment) as process,
