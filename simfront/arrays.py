@@ -78,7 +78,7 @@ def totals_by(key: Ints, values: Floats) -> Floats:
     >>> totals_by(np.array([7, 3, 7]), np.array([1.0, 2.0, 4.0])).tolist()
     [5.0, 2.0, 5.0]
     """
-    table = np.empty(key.max(initial=0) + 1)
+    key, table = key.astype(np.intp, copy=False), np.empty(key.max(initial=0) + 1)
     table[key] = 0.0
     np.add.at(table, key, values)
     return table.take(key)

@@ -3,14 +3,17 @@
 import math
 import sys
 import time
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     import rich.progress
 
+_Part = TypeVar("_Part")
 _QUIET_S = 2.0
 _LOG_EVERY_S = 5.0
+_LEAST_SHARE, _LEAST_S = 0.01, 30.0  # A pace counts once it has been seen over either.
 
 
 class Progress:
@@ -57,6 +60,8 @@ class Progress:
         if done <= first:
             self._first_reports[activity] = (since_s if done == first else now_s), done
             return activity
+        if done - first < _LEAST_SHARE and now_s - since_s < _LEAST_S:
+            return activity
         return f"{activity} (about {_rounded((now_s - since_s) * (1 - done) / (done - first))} left)"
 
     def _open_bar(self) -> "rich.progress.Progress":
@@ -68,6 +73,26 @@ class Progress:
         self._bar.add_task("", total=1)
         self._bar.start()
         return self._bar
+
+
+class Parts:
+    """Reports an activity that has parts of unequal sizes, each of which may report on itself."""
+
+    def __init__(self, progress: Progress, activity: str) -> None:
+        self._progress, self._activity = progress, activity
+        self._done = self._present = 0.0  # shares of the whole
+
+    def each(self, parts: Collection[_Part], size: Callable[[_Part], float]) -> Iterator[_Part]:
+        self._done, total = 0.0, sum(map(size, parts))
+        for part in parts:
+            self._present = size(part) / total
+            self.update(0.0)
+            yield part
+            self._done += self._present
+
+    def update(self, done: float) -> None:
+        """Report that a share of the present part is over."""
+        self._progress.update(self._activity, self._done + done * self._present)
 
 
 def _rounded(time_s: float) -> str:

@@ -12,7 +12,7 @@ from typing import NamedTuple, NotRequired, Protocol, TypedDict, Unpack, runtime
 
 import numpy as np
 
-from simfront.arrays import Bools, Floats, Ints, owners, take_rows
+from simfront.arrays import Bools, Floats, Ints, take_rows
 from simfront.cluster.model import Cluster
 from simfront.cluster.routing.cache import RouteCache
 from simfront.cluster.routing.router import Loads
@@ -58,7 +58,7 @@ class Flows:
 
     def payload(self, size_bytes: float) -> Floats:
         """Return the payload of each entry of `loads`."""
-        return self.loads.load * (self.share * size_bytes)[owners(self.loads.start)]
+        return self.loads.load * (self.share * size_bytes).repeat(self.loads.start[1:] - self.loads.start[:-1])
 
     def link_bytes(self, size_bytes: float, links: int) -> Floats:
         """Return the payload that crosses each link."""
@@ -207,6 +207,7 @@ class Routing(TypedDict):
     cache: NotRequired[RouteCache | None]
     policy: NotRequired[Plugin | None]  # a user's, in place of the cluster's `routing`
     exact: NotRequired[bool]  # take no shortcuts
+    report: NotRequired[Callable[[float], None]]  # hears what share of a very large collective has been routed
 
 
 class Profile(Protocol):

@@ -47,6 +47,7 @@ def route_in_pieces(
     *,
     gpus_per_host: int,
     timed: bool,
+    report: Callable[[float], None],
 ) -> ChannelRoutes | None:
     """Route `pattern.repeated(copies)`. Return None if a hop has a choice of forwarders, which each copy must make.
 
@@ -55,7 +56,9 @@ def route_in_pieces(
     original = np.repeat(np.arange(len(copies)), copies)
     number = (pattern.number * copies - offsets(copies)[:-1])[original] + np.arange(len(original))
     latency_s, parts = np.empty((len(original), pattern.source.shape[1] if timed else 0)), list[Loads]()
-    for piece in _one_ahead(partial(_piece, pattern, relay), _columns(pattern, gpus_per_host)):
+    columns = _columns(pattern, gpus_per_host)
+    for done, piece in enumerate(_one_ahead(partial(_piece, pattern, relay), columns)):
+        report(done / len(columns))
         if piece.hops.forwarders is not None and piece.hops.forwarders.max() > 1:
             return None
         first_leg, leg = take_rows(piece.first, original)
@@ -63,13 +66,13 @@ def route_in_pieces(
         legs = make_legs(piece.source[leg], piece.target[leg], FIRST_PORT + port, port, piece.load[leg])
         parts.append(route(legs, first_leg))
         if sum(len(part.link) for part in parts[1:]) > len(parts[0].link) + HOPS_AT_ONCE:
-            parts = [_added(parts)]
+            parts = [Loads.added(parts)]
         for nth in range(copies.max() if timed else 0):  # A channel with fewer copies has its last one again.
             copy = offsets(copies)[:-1] + np.minimum(nth, copies - 1)
             own_s = legs["latency"][take_rows(first_leg, copy)[1]]
             hops_s = np.add.reduceat(own_s[piece.same_as], piece.hops.first_leg[:-1])
             latency_s[copy[:, None], piece.columns] = hops_s.reshape(len(copy), -1)
-    return ChannelRoutes(_added(parts), latency_s)
+    return ChannelRoutes(Loads.added(parts), latency_s)
 
 
 def _columns(pattern: Pattern, gpus_per_host: int) -> list[Ints]:
@@ -102,7 +105,3 @@ def _piece(pattern: Pattern, relay: Callable[[Pattern], RelayedHops], columns: I
     load = None if part.hop_load is None else np.repeat(np.tile(part.hop_load, channels), np.diff(hops.first_leg))
     first, summed = np.searchsorted(chosen, hops.first_leg[::width]), np.bincount(same_as, load).astype(np.float64)
     return _Piece(columns, hops, first, hops.source[chosen], hops.target[chosen], summed, same_as)
-
-
-def _added(parts: list[Loads]) -> Loads:
-    return Loads.summed(*map(np.concatenate, zip(*((owners(start), *rest) for start, *rest in parts), strict=True)))

@@ -72,7 +72,9 @@ class PatternRouter:
         ):
             route = partial(self._router.route_merged, mode=self.mode)
             beside = partial(self._relayed, self._router.measurer, keep_to_rail=keep_to_rail)
-            pieces = in_pieces.route_in_pieces(pattern, copies, beside, route, gpus_per_host=per_host, timed=timed)
+            pieces = in_pieces.route_in_pieces(
+                pattern, copies, beside, route, gpus_per_host=per_host, timed=timed, report=self._router.report
+            )
         pattern = pattern._replace(weight=pattern.weight * connections / copies).repeated(copies)
         if pieces:
             return RoutedPattern(pattern, partial(relayed, pattern), self._router, self.mode, pieces)

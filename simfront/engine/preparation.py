@@ -25,6 +25,7 @@ from simfront.engine.isolated import stopwatch
 from simfront.engine.options import BackendChoice, EngineOptions
 from simfront.engine.prepared import SMALL, Batch, CollectiveSpec, Communicator, PreparedCollective
 from simfront.ops import Op
+from simfront.progress import Parts
 
 _Choices = Sequence[OneSize | ManySizes]
 _MANY_SIZES = 16  # from which arrays are quicker
@@ -39,6 +40,7 @@ class Preparer:
 
     def __init__(self, state: ClusterState, options: EngineOptions, findings: Findings, *, closed: bool) -> None:
         self._state, self._options, self.closed = state, options, closed
+        self._routing = Parts(options.progress, "routing")
         cache = options.route_cache if state.cluster is state.healthy else None
         self.planner = options.profile.planner(
             state.cluster,
@@ -48,6 +50,7 @@ class Preparer:
             usable=state.usable,
             cache=cache,
             exact=options.exact,
+            report=self._routing.update,
         )
         fabric = Fabric(
             state.healthy, options.transport or state.healthy.transport or Transport(), self.planner.capacity
@@ -68,10 +71,9 @@ class Preparer:
             if spec.size_bytes:
                 alike[spec.communicator, spec.op].append(prepared[-1])
         choices: list[OneSize | ManySizes] = []
-        for done, ((communicator, op), collectives) in enumerate(alike.items()):
-            progress.update("routing", done / len(alike))
+        for communicator, op in self._routing.each(alike, _pairs):
             if communicator.members.shape[1] > 1:
-                choices += self._route_or_block(communicator, op, collectives)
+                choices += self._route_or_block(communicator, op, alike[communicator, op])
         self._add_batches(list(dict.fromkeys(split for choice in choices for split in choice.splits)))
         for done, choice in enumerate(choices):
             progress.update("timing collectives", done / len(choices))
@@ -160,3 +162,10 @@ class Preparer:
             split.batches.append(Batch(self.congestion.add(part, loads, split.label), part, loads, split.whole))
             if self._idle is not self.backend:
                 self._idle.add(*loads, part.weight, part.order)
+
+
+def _pairs(key: tuple[Communicator, Op]) -> int:
+    """Estimate how many pairs of GPUs a collective connects, which is what the time to route it depends on."""
+    communicator, op = key
+    groups, ranks = communicator.members.shape
+    return int(groups * ranks * (ranks if op is Op.ALLTOALL or communicator.spread else 1))

@@ -100,3 +100,14 @@ def test_one_pair_is_measured_for_all_its_twins(name, save):
     source, target = np.tile(np.nonzero(~np.eye(cluster.gpus, dtype=bool)), 10)
     sampled, each = (Router(cluster, exact=exact).measure(source, target) for exact in (False, True))
     assert sampled.tolist() == each.tolist()
+
+
+@pytest.mark.parametrize("ep", [16, 32])
+def test_paths_that_are_balanced_in_turns_are_the_same(monkeypatch, ep):
+    job = sf.Job(layers=1, hidden=1024, heads=8, seq=1024, experts=32, top_k=2, expert_ffn=512, ep=ep)
+    cluster = "hpn-dual32:hosts_per_segment=1,aggs_per_plane=3,routing=balanced"
+    at_once = sf.run(job, cluster, draws=1)
+    monkeypatch.setattr("simfront.cluster.routing.router._BALANCED_AT_ONCE", 37)
+    in_turns = sf.run(job, cluster, draws=1)
+    assert in_turns.iteration_time_s == pytest.approx(at_once.iteration_time_s, rel=1e-12)
+    np.testing.assert_allclose(in_turns._run.utilization, at_once._run.utilization)

@@ -1,5 +1,6 @@
 """Finds the shortest paths between GPUs and their link loads, by calling the kernels in kernels/paths.py."""
 
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cached_property
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from simfront.plugins import Plugin
 FIRST_PORT = 10000  # where SimAI starts counting source ports
 _DENSE_ENOUGH = 64
 _USUAL_LINKS = 8  # room for a leg's links, at first
+_BALANCED_AT_ONCE = 2**17  # legs
 _WORTH_SAMPLING = 1024  # pairs
 _MEASURES = np.dtype([("length", "i4"), ("hop", "i1"), ("staged", "?"), ("on_nvlink", "?")], align=True)
 _SEED_STRIDE = 0x9E3779B1  # seed 0 is SimAI's own hash
@@ -61,9 +63,15 @@ class Loads(NamedTuple):
             total = table[keys]
         else:
             keys, entry = np.unique(key, return_inverse=True)
-            total = np.bincount(entry, load)
+            total = np.bincount(entry, load).astype(np.float64, copy=False)
         start = np.searchsorted(keys, np.arange(bundles + 1) * links)
-        return cls(start, keys % links, total.astype(np.float64, copy=False))
+        return cls(start, keys % links, total)
+
+    @classmethod
+    def added(cls, parts: Sequence["Loads"]) -> "Loads":
+        """Add up the loads that several sets of legs give the same bundles."""
+        entries = ((owners(start), link, load) for start, link, load in parts)
+        return cls.summed(*map(np.concatenate, zip(*entries, strict=True)))
 
 
 def make_legs(
@@ -86,8 +94,9 @@ class Router:
         cache: RouteCache | None = None,
         policy: Plugin | None = None,
         exact: bool = False,
+        report: Callable[[float], None] = lambda _: None,
     ) -> None:
-        self.cluster = cluster
+        self.cluster, self.report = cluster, report
         self.forked = False  # whether a hash has chosen between paths
         self.asked_policy = False
         self._seed = seed * _SEED_STRIDE % 2**32
@@ -107,20 +116,32 @@ class Router:
         """The mode of `route` that the cluster's `routing` asks for."""
         return _MODES[self.cluster.routing]
 
-    def route(self, legs: Records, first_leg: Ints, mode: int) -> Loads:
+    def route(self, legs: Records, first_leg: Ints, mode: int, *, in_order: bool = True) -> Loads:
         """Route bundles of legs, and fill in each leg's length and latency. Every leg must have a path.
 
         BALANCED evens out the legs of one call, so route together what runs together. Calls do not affect each other.
+        A bundle's links are listed in the order of its paths, unless `in_order` is false.
         """
         if self._policy_paths and mode != paths.HASH:
             loads = self._route_by_policy(legs, first_leg)
         else:
             room = self._count_forced_legs(legs) if mode == paths.BALANCED else _USUAL_LINKS * len(legs)
-            loads = self._call(legs, first_leg, mode, room)
+            is_long = mode == paths.BALANCED and len(legs) > _BALANCED_AT_ONCE and not in_order
+            loads = self._balance_in_turns(legs, first_leg) if is_long else self._call(legs, first_leg, mode, room)
             self._check_reached(legs)
             if mode in (paths.HASH, paths.HASH_NETWORK, paths.BALANCED):
                 self.forked |= bool((legs["forks"] & ~legs["on_nvlink"]).any())
         return self._on_real_links(loads) if len(self._pcie.link) and len(loads.link) else loads
+
+    def _balance_in_turns(self, legs: Records, first_leg: Ints) -> Loads:
+        """Route very many legs a few at a time, so as to report the progress. Each sees the load of those before it."""
+        parts = []
+        for first in range(0, len(legs), _BALANCED_AT_ONCE):
+            self.report(first / len(legs))
+            some = legs[first : first + _BALANCED_AT_ONCE]
+            room = int(some["length"].sum())  # A second try would count their load twice.
+            parts.append(self._find(some, (first_leg - first).clip(0, len(some)), paths.BALANCED, room))
+        return Loads.added(parts)
 
     def _check_reached(self, legs: Records) -> None:
         if (lost := np.flatnonzero(legs["length"] == paths.NO_PATH)).size:
@@ -147,7 +168,7 @@ class Router:
     def route_merged(self, legs: Records, first_leg: Ints, mode: int) -> Loads:
         """Route as `route` does, but list only the links that stand for others: see `stand_in`."""
         router = self._merged[0] if mode == paths.SPRAY and self._merged else self
-        return router.route(legs, first_leg, mode)
+        return router.route(legs, first_leg, mode, in_order=False)
 
     def stand_in(self, mode: int) -> Ints | None:
         """Return the link that stands for each link in `route_merged`, or None if each stands for itself.

@@ -40,6 +40,7 @@ def routing_tables(graph: Graph, pcie: PciePaths, alike: Ints) -> paths.RoutingT
     return paths.RoutingTables(
         nodes=nodes,
         exits=exits,
+        exit_targets=target.astype(np.int32),
         exit_columns=exit_columns,
         alike_exits=_alike_exits(source, exit_columns),
         fan=np.ones((len(exits), 2), np.int32),
@@ -62,7 +63,14 @@ def merged_tables(tables: paths.RoutingTables, merged: MergedLinks, gpus: int) -
     nodes = _with_exits(tables.nodes.copy(), source, target, gpus)
     columns = nodes["column"][target].astype(np.int32)
     alike = _alike_exits(source, columns)
-    return tables._replace(nodes=nodes, exits=merged.exits, exit_columns=columns, alike_exits=alike, fan=merged.fan)
+    return tables._replace(
+        nodes=nodes,
+        exits=merged.exits,
+        exit_targets=target.astype(np.int32),
+        exit_columns=columns,
+        alike_exits=alike,
+        fan=merged.fan,
+    )
 
 
 def measuring_tables(tables: paths.RoutingTables) -> paths.RoutingTables:
@@ -79,8 +87,8 @@ def measuring_tables(tables: paths.RoutingTables) -> paths.RoutingTables:
 def _alike_exits(source: Ints, columns: Ints) -> Ints:
     is_last = np.ones(len(source), bool)
     is_last[:-1] = (source[1:] != source[:-1]) | (columns[1:] != columns[:-1])
-    ends = np.flatnonzero(is_last).astype(np.int32) + 1
-    return np.repeat(ends, np.diff(ends, prepend=0)) - np.arange(len(source), dtype=np.int32)
+    ends = np.flatnonzero(is_last) + 1
+    return (np.repeat(ends, np.diff(ends, prepend=0)) - np.arange(len(source))).astype(np.int32)
 
 
 def _with_exits(nodes: Records, source: Ints, target: Ints, gpus: int) -> Records:

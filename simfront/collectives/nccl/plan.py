@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simfront.arrays import Floats, Ints, owners, totals_by
+from simfront.arrays import Floats, Ints, totals_by
 from simfront.collectives.base import CollectiveRequest, Flows, Traffic, TrafficBySize
 from simfront.collectives.nccl.base import Algorithm
 from simfront.collectives.nccl.curve import TimeCurve
@@ -42,10 +42,9 @@ class Candidate:
     def busy(self) -> Floats:
         """As `TimeCurve.link_s_per_byte` defines it: on the real routes, with all groups running at once."""
         flows, rate = self.routed.pipelined, self._router.cluster.graph.link_rate
-        start, link, load = flows.loads
-        busy, flow = self._least_busy.copy(), owners(start)
-        slot = self._medium[link].astype(np.int64) * busy.shape[1] + flows.group[flow]
-        np.maximum.at(busy.ravel(), slot, totals_by(link, load * flows.share[flow]) / rate[link])
+        busy, link = self._least_busy.copy(), flows.loads.link.astype(np.intp)
+        slot = self._medium[link].astype(np.int64) * busy.shape[1] + flows.group.repeat(np.diff(flows.loads.start))
+        np.maximum.at(busy.ravel(), slot, totals_by(link, flows.payload(1.0)) / rate[link])
         return busy
 
 

@@ -77,6 +77,7 @@ class RoutingTables(NamedTuple):
 
     nodes: Records
     exits: Records
+    exit_targets: Ints  # their targets again, close together for searching
     exit_columns: Ints  # per exit: that of its target
     alike_exits: Ints  # per exit: how many in a row, from it on, have its source and that column
     fan: Ints  # [exit, 2]: how many links it stands for at its source, and at its target
@@ -128,13 +129,13 @@ def _search(tables: RoutingTables, row: int, target: int) -> None:
 
 
 @inline
-def _first_exit_to(nodes: Records, exits: Records, node: int, target: int) -> int:
+def _first_exit_to(nodes: Records, targets: Ints, node: int, target: int) -> int:
     """Binary search: the node's first exit whose target is not below `target`."""
     low: int = nodes[node]["first"]
     count = nodes[node]["end"] - low
     while count:
         half = count >> 1
-        low += count - half if exits[low + half]["target"] < target else 0
+        low += count - half if targets[low + half] < target else 0
         count = half
     return low
 
@@ -142,13 +143,13 @@ def _first_exit_to(nodes: Records, exits: Records, node: int, target: int) -> in
 @inline
 def _length(tables: RoutingTables, source: int, target: int) -> int:
     """Return the links from source to target. If there are more than two, the target's depths are left ready."""
-    nodes, exits, depths, row_sets = tables.nodes, tables.exits, tables.depths, tables.row_sets
+    nodes, targets, depths, row_sets = tables.nodes, tables.exit_targets, tables.depths, tables.row_sets
     for index in range(nodes[target]["first"], nodes[target]["end"]):
-        if exits[index]["target"] == source:
+        if targets[index] == source:
             return 1
-        nodes[exits[index]["target"]]["adjacent_to"] = target
+        nodes[targets[index]]["adjacent_to"] = target
     for index in range(nodes[source]["switches"], nodes[source]["end"]):
-        if nodes[exits[index]["target"]]["adjacent_to"] == target:
+        if nodes[targets[index]]["adjacent_to"] == target:
             return 2
     row = nodes[target]["tor_set"] % len(row_sets)
     if row_sets[row] != nodes[target]["tor_set"]:
@@ -168,7 +169,7 @@ def _next_exits(tables: RoutingTables, depth: Ints, node: int, left: int, target
 
     They go into `options` from `used` on. Return where they end.
     """
-    nodes, exits, out, count = tables.nodes, tables.exits, tables.options, used
+    nodes, targets, out, count = tables.nodes, tables.exit_targets, tables.options, used
     if left > 2:
         index = nodes[node]["switches"]
         while index < nodes[node]["end"]:
@@ -182,16 +183,16 @@ def _next_exits(tables: RoutingTables, depth: Ints, node: int, left: int, target
         previous = -1
         first, end = (nodes[target]["switches"], nodes[target]["end"]) if left == 2 else (0, 1)
         for back in range(first, end):
-            wanted = exits[back]["target"] if left == 2 else target
-            index = _first_exit_to(nodes, exits, node, wanted)
-            while wanted != previous and index < nodes[node]["end"] and exits[index]["target"] == wanted:
+            wanted = wide(targets[back]) if left == 2 else target
+            index = _first_exit_to(nodes, targets, node, wanted)
+            while wanted != previous and index < nodes[node]["end"] and targets[index] == wanted:
                 out[count] = index
                 count += 1
                 index += 1
             previous = wanted
     inside = used  # An NVSwitch displaces a network switch at the same distance.
     for at in range(used, count if nodes[node]["beside_nvswitch"] else used):
-        if nodes[exits[out[at]]["target"]]["nvswitch"]:
+        if nodes[targets[out[at]]]["nvswitch"]:
             out[inside] = out[at]
             inside += 1
     return inside if inside > used else count
@@ -306,11 +307,11 @@ def _add_at_ends(tables: RoutingTables, legs: Records, at: int, index: int, shar
     """Add a share of a leader's first or last exit to the matching exit of each of its followers."""
     nodes, exits, edge = tables.nodes, tables.exits, tables.exits[index]
     is_first = edge["source"] == legs[at]["source"]
-    nth = index - _first_exit_to(nodes, exits, edge["source"], edge["target"])
+    nth = index - _first_exit_to(nodes, tables.exit_targets, edge["source"], edge["target"])
     while at >= 0:
         leg = legs[at]
         source, target = (leg["source"], edge["target"]) if is_first else (edge["source"], leg["target"])
-        link = exits[_first_exit_to(nodes, exits, source, target) + nth]["link"]
+        link = exits[_first_exit_to(nodes, tables.exit_targets, source, target) + nth]["link"]
         count = _add(tables.load, tables.touched, count, link, share * leg["load"])
         at = leg["follower"]
     return count

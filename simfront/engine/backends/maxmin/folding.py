@@ -12,7 +12,7 @@ _ROUNDING = 1e-9
 
 def congestion(flows: Flows, capacity: Floats) -> Floats:
     """Return, for each flow, how long its busiest link takes to carry all the flows' shares of one byte."""
-    start, link, _ = flows.loads
+    start, link = flows.loads.start, flows.loads.link.astype(np.intp)
     busy = totals_by(link, flows.payload(1.0)) / capacity[link]
     return np.maximum.reduceat(busy, start[:-1])
 
@@ -25,7 +25,7 @@ def fold_flows(flows: Flows, delay_s: Floats, capacity: Floats) -> tuple[Flows, 
     start, link, load = flows.loads
     if flows.order is not None or len(start) == 2:
         return flows, np.arange(len(start) - 1)
-    flow, worst = owners(start), congestion(flows, capacity)
+    worst = congestion(flows, capacity)
     crowding = np.floor(np.log2(worst.max() / worst) * _CLASSES_PER_DOUBLING + _ROUNDING)
     kind = np.zeros(len(worst), np.int64)
     for trait in (crowding, flows.share, flows.weight, np.round(delay_s, 15)):
@@ -33,9 +33,9 @@ def fold_flows(flows: Flows, delay_s: Floats, capacity: Floats) -> tuple[Flows, 
             kind = np.unique(kind * len(kind) + np.unique(trait, return_inverse=True)[1], return_inverse=True)[1]
     _, member, joined = np.unique(kind, return_index=True, return_inverse=True)
     # Each link is named by one of its entries here, since few of a large fabric's links are in use.
-    entry = np.empty(link.max() + 1, np.int64)
-    entry[link] = np.arange(len(link))
-    loads = Loads.summed(joined[flow], entry[link], load)
+    entry, index = np.empty(link.max() + 1, np.int64), link.astype(np.intp)
+    entry[index] = np.arange(len(link))
+    loads = Loads.summed(joined.repeat(np.diff(start)), entry[index], load)
     loads = loads._replace(link=link[loads.link])
     group, share, weight = flows.group[member], flows.share[member], flows.weight[member]
     return Flows(loads=loads, group=group, share=share, weight=weight, stand_in=flows.stand_in), member

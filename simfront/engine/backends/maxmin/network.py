@@ -42,8 +42,9 @@ class MaxMinNetwork:
         self._links = aligned_zeros(len(capacity), LINK)
         self._flows = np.zeros(0, FLOW)
         self._uses = np.zeros(0, USE)
-        self._followers = np.zeros(0, np.uint32)
-        self._changed_flows = np.zeros(0, np.uint32)
+        # Unsigned indices spare the kernels a test for negative ones.
+        self._followers: Records = np.zeros(0, np.uint32)
+        self._changed_flows: Records = np.zeros(0, np.uint32)
         self._events = aligned_zeros(len(capacity) + _USUAL_FLOWS, HEAP)
         self._dirty_links = aligned_zeros(len(self._events), HEAP)
         self._fifo = np.array([(math.inf, NONE, NONE)], FIFO)
