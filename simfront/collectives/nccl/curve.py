@@ -46,4 +46,4 @@ class TimeCurve(NamedTuple):
         hops_s = self.hops_s + self.fill.time_s(moving_s) if self.fill else self.hops_s
         time_s = np.hypot(hops_s, moving_s) if self.overlaps else hops_s + moving_s
         time_s += self.fixed_s + np.sqrt(self.ramp_s * moving_s) + size_bytes * self.copy_s_per_byte
-        return np.asarray(np.hypot(time_s, self.stagger_s))
+        return np.asarray(np.hypot(time_s, self.stagger_s) if self.stagger_s else time_s)
