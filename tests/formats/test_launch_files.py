@@ -37,6 +37,12 @@ TITAN = replace(DENSE, software="torchtitan", zero=3)
         ("equal-chunks", replace(TITAN, pp=4), {"chunk_layers": (3, 1, 2, 2)}),
         ("ring-only", replace(TITAN, cp=2), {"cp_mode": "alltoall"}),
         ("bf16-only", TITAN, {"precision": "fp16"}),
+        ("sequence-pieces", replace(TITAN, tp=2, sequence_parallel=True), {"seq": 2050}),
+        ("deepep-whole-experts", replace(TITAN, model="mixtral-8x7b", tp=2, ep=2), {"dispatch": "deepep"}),
+        ("deepseek-limits", replace(TITAN, model="deepseek-v3"), {"cp": 2}),
+        ("deepseek-limits", replace(TITAN, model="deepseek-v3", tp=2), {"precision": "fp8"}),
+        ("qwen3-limits", replace(TITAN, model="qwen3-30b-a3b"), {"pp": 2}),
+        ("qwen3-limits", replace(TITAN, model="qwen3-30b-a3b", ep=2), {"dispatch": "deepep"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -118,6 +124,14 @@ def test_torchtitans_overrides():
     ):
         assert expected in words
     assert "--recompute norm" in errors(sf.generate, replace(TITAN, recompute="norm"), output="a.sh")[0].message
+
+
+def test_a_shard_group_needs_an_older_deepspeed():
+    job = replace(DENSE, software="deepspeed", zero=3)
+    assert "would-not-launch" not in {each.code for each in sf.generate(job, output="whole.json").diagnostics}
+    warning = found(sf.generate(replace(job, zero_group=8), output="ds.json").diagnostics, "would-not-launch")
+    assert "0.19.6" in warning.help
+    assert json.loads(Path("ds.json").read_text())["zero_optimization"]["mics_shard_size"] == 8
 
 
 def test_deepspeeds_configuration():

@@ -105,6 +105,8 @@ def deepspeed_config(resolved: ResolvedJob, findings: Findings) -> list[str]:
         zero["reduce_bucket_size"] = job.bucket
     if resolved.layout.replicas > 1:
         zero["mics_shard_size"] = job.zero_group
+        message = "--zero-group needs MiCS, which DeepSpeed has refused since its release 0.19.7"
+        findings.warning("would-not-launch", message, "use DeepSpeed 0.19.6 or older, or leave out --zero-group")
     if job.offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
     config = {

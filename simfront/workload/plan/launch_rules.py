@@ -1,7 +1,7 @@
 """The plans that can be simulated, but that a framework refuses to run.
 
 `run` warns of a rule that a job breaks, the search avoids it, and the writers of launch files refuse the job.
-benchmarks/megatron_parser.py checks Megatron-LM's against its release 0.19. torchtitan's are those of release 0.2.
+benchmarks/megatron_parser.py checks Megatron-LM's against its release 0.19. torchtitan's are those of release 0.2.2.
 """
 
 from collections.abc import Callable
@@ -38,6 +38,10 @@ def needs_one_connection(tp: int, cp: int, gpu: Accelerator) -> bool:
 
 def _pairs_in_1f1b(job: JobSettings) -> bool:
     return job.overlap_ep and job.schedule is OneFOneB
+
+
+def _uses_deepep(job: JobSettings) -> bool:
+    return job.ep > 1 and job.dispatch is Dispatch.DEEPEP
 
 
 def _recomputes_experts(job: JobSettings) -> bool:
@@ -180,6 +184,36 @@ _RULES = {
             "use --precision bf16",
             ("precision",),
             lambda job, _: job.precision is Precision.FP16,
+        ),
+        LaunchRule(
+            "sequence-pieces",
+            "needs a sequence that is a multiple of 2 x tp x cp",
+            "change --seq, --tp or --cp",
+            ("seq", "tp", "cp"),
+            lambda job, _: job.seq % (2 * job.tp * job.cp),
+        ),
+        LaunchRule(
+            "deepep-whole-experts",
+            "cannot use DeepEP with experts that are split",
+            "use --etp 1, or --dispatch alltoall",
+            ("etp", "dispatch"),
+            lambda job, _: _uses_deepep(job) and job.etp > 1,
+        ),
+        LaunchRule(  # Of its models, only DeepSeek's have latent attention,
+            "deepseek-limits",
+            "runs DeepSeek's models without context parallelism, and in FP8 without TP",
+            "use --cp 1, and --tp 1 or --precision bf16",
+            ("cp", "tp", "precision"),
+            lambda job, resolved: (
+                resolved.shape.stack.kv_rank and (job.cp > 1 or (job.precision.is_narrow and job.tp > 1))
+            ),
+        ),
+        LaunchRule(  # and only Qwen3's have norms on the queries and keys.
+            "qwen3-limits",
+            "runs Qwen3's models without a pipeline, and without DeepEP",
+            "use --pp 1 and --dispatch alltoall",
+            ("pp", "dispatch"),
+            lambda job, resolved: resolved.shape.stack.qk_norm and (job.pp > 1 or _uses_deepep(job)),
         ),
     ),
 }
