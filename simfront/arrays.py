@@ -72,6 +72,19 @@ def exemplars(key: Ints) -> tuple[Ints, Ints]:
     return chosen, table.take(other)
 
 
+def renumbered(key: Ints) -> tuple[Ints, Ints]:
+    """Return the distinct keys in order, and which of them each key is. It needs no sort, so none may be far above 0.
+
+    >>> [part.tolist() for part in renumbered(np.array([7, 3, 7]))]
+    [[3, 7], [1, 0, 1]]
+    """
+    occurs = np.zeros(key.max() + 1, bool)
+    occurs[key] = True
+    distinct, number = np.flatnonzero(occurs), np.empty(len(occurs), np.int32)
+    number[distinct] = np.arange(len(distinct), dtype=np.int32)
+    return distinct, number.take(key)
+
+
 def totals_by(key: Ints, values: Floats) -> Floats:
     """Return, for each value, the sum of all that have its key. Keys that do not occur cost no time.
 

@@ -136,9 +136,13 @@ class TrafficBySize:
         for size, shortest_s, pace, held_by in sizes:
             yield Traffic(name, flows.share * size, self.delay_s, shortest_s, pace[flows.group], flows, held_by, rates)
 
+    def shortest_for(self, flows: Ints) -> Floats:
+        """Return, for each size, the shortest time of the slowest of some flows."""
+        return np.asarray(self.shortest_s * self.pace[:, np.unique(self.flows.group[flows])].max(axis=1))
+
     def of_flows(self, flows: Ints, standing_for: Ints) -> list[Traffic]:
         """Return `Traffic.of_flows` for each size."""
-        shortest_s = self.shortest_s * self.pace[:, np.unique(self.flows.group[standing_for])].max(axis=1)
+        shortest_s = self.shortest_for(standing_for)
         name, delay_s, rates = self.algorithm, self.delay_s[flows], self.payload_rates
         sizes = zip(np.outer(self.wire_sizes, self.flows.share[flows]), shortest_s.tolist(), self.held_by, strict=True)
         return [Traffic(name, amounts, delay_s, own_s, None, None, held_by, rates) for amounts, own_s, held_by in sizes]

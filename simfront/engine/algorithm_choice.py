@@ -1,5 +1,7 @@
 """Times routed collectives on an idle network, and gives each its fastest algorithm."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -42,6 +44,12 @@ class OneSize(NamedTuple):
     def splits(self) -> list[SplitFlows]:
         return [split for split, _ in self.options]
 
+    def ceilings(self) -> Iterator[tuple[Flows, Floats | float]]:
+        """Yield each sync group's flows under each algorithm, with the rates that they cannot exceed."""
+        for split, whole in self.options:
+            for part, own in zip(split.parts, map(whole.of_flows, split.kept, split.owned), strict=True):
+                yield part, own.wire_bytes / own.shortest_s if own.shortest_s else math.inf
+
     def choose(self, idle: Backend) -> tuple[Flows, Traffic]:
         """Give the collectives the algorithm that ends first when all the sync groups run it at once, and return it."""
         trials = []
@@ -65,11 +73,16 @@ class ManySizes(NamedTuple):
     def splits(self) -> list[SplitFlows]:
         return [self.split]
 
+    def ceilings(self) -> Iterator[tuple[Flows, Floats | float]]:
+        """Yield each sync group's flows, with the rates that they exceed at no size."""
+        for part, owned in zip(self.split.parts, self.split.owned, strict=True):
+            yield part, part.share * (self.traffic.wire_sizes / self.traffic.shortest_for(owned)).max()
+
     def time(self, idle: Backend, capacity: Floats) -> None:
         """Time the collectives. Flows that all keep their pace end together, so only the other sizes are simulated."""
         split, whole = self.split, self.traffic
         traffic = list(map(whole.of_flows, split.kept, split.owned))  # [sync group][size]
-        shortest_s = np.array([[each.shortest_s for each in own] for own in traffic])
+        shortest_s = np.array(list(map(whole.shortest_for, split.owned)))
         ends_s = shortest_s + np.array([[whole.delay_s[kept].max()] for kept in split.kept])
         busy_s = whole.wire_sizes * _busiest_s_per_byte(split.parts, capacity)
         is_paced = (busy_s <= shortest_s.min(axis=0) * (1 + _ROUNDING)) & (split.whole.order is None)

@@ -74,7 +74,7 @@ class Preparer:
         for communicator, op in self._routing.each(alike, _pairs):
             if communicator.members.shape[1] > 1:
                 choices += self._route_or_block(communicator, op, alike[communicator, op])
-        self._add_batches(list(dict.fromkeys(split for choice in choices for split in choice.splits)))
+        self._add_batches(choices)
         for done, choice in enumerate(choices):
             progress.update("timing collectives", done / len(choices))
             if isinstance(choice, ManySizes):
@@ -152,16 +152,26 @@ class Preparer:
         simulated, kept = [part for part, _ in parts], [own for _, own in parts]
         return SplitFlows(label=spec.label, planned=flows, whole=whole, parts=simulated, kept=kept, owned=owned)
 
-    def _add_batches(self, all_flows: list[SplitFlows]) -> None:
-        parts = [(split, part) for split in all_flows for part in split.parts]
+    def _add_batches(self, choices: _Choices) -> None:
+        splits = dict.fromkeys(split for choice in choices for split in choice.splits)
+        parts = [(split, part) for split in splits for part in split.parts]
         all_loads = [part.loads for _, part in parts]
         if self.closed and self.backend.can_drop_links and not self._options.exact:
-            kept = links_that_matter(all_loads, self.planner.capacity)
+            known = self._ceilings(choices)
+            kept = links_that_matter(all_loads, [known.get(part, np.inf) for _, part in parts], self.planner.capacity)
             all_loads = [only_links(loads, kept) for loads in all_loads]
         for (split, part), loads in zip(parts, all_loads, strict=True):
             split.batches.append(Batch(self.congestion.add(part, loads, split.label), part, loads, split.whole))
             if self._idle is not self.backend:
                 self._idle.add(*loads, part.weight, part.order)
+
+    def _ceilings(self, choices: _Choices) -> dict[Flows, Floats | float]:
+        """Return the rates that each batch's flows exceed in no call. None are known if packets may set their pace."""
+        highest: dict[Flows, Floats | float] = {}
+        for choice in choices if self._options.choice is BackendChoice.FLOW else ():
+            for part, rates in choice.ceilings():
+                highest[part] = np.maximum(highest.get(part, 0.0), rates)
+        return highest
 
 
 def _pairs(key: tuple[Communicator, Op]) -> int:

@@ -1,6 +1,6 @@
 """The result of a run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -66,7 +66,7 @@ class ResultDocument(TypedDict):
     device_memory_bytes: int | None
     training: Training | None
     memory: list[Mapping[str, Any]]
-    collectives: list[collectives.CollectiveEntry]
+    collectives: Sequence[collectives.CollectiveEntry]
     critical_path: list[PathSegment]
     diagnostics: list[Mapping[str, Any]]
 
@@ -115,7 +115,7 @@ class Result:
     def __init__(self, run: RunData) -> None:
         self._run = run
         program, cluster, outcome = run.program, run.cluster, run.outcome
-        self._collectives = collectives.tabulate(run)
+        self._collectives = collectives.CollectiveTable(run)
         count, time_s = busiest_totals([calls for calls in outcome.calls if calls.collective.algorithm == SMALL])
         self.workload, self.cluster, self.profile = run.title, cluster.name, run.profile
         self.iteration_time_s, self.measured_time_s = outcome.iteration_s, run.measured_s
@@ -145,7 +145,8 @@ class Result:
     @cached_property
     def collectives(self) -> DataFrame:
         """One row for each name, operation, group and size, costliest first. `count` is the calls on one rank."""
-        return data_frame(self._collectives).astype({"line": "Int64"})
+        entries = [entry | {"stages": tuple(entry["stages"])} for entry in self._collectives[:]]
+        return data_frame(entries, collectives.COLUMNS).astype({"line": "Int64"})
 
     @cached_property
     def links(self) -> DataFrame:
@@ -194,10 +195,10 @@ class Result:
 
     def to_dict(self) -> ResultDocument:
         """Return what `simfront run --json` prints."""
-        return self._summary() | {"critical_path": self._segments()}
+        return self._summary() | {"collectives": self._collectives[:], "critical_path": self._segments()}
 
     def _summary(self) -> ResultDocument:
-        """Return the document without its critical path, which takes time to find, and is not on the terminal."""
+        """Return the document for a short view: its collectives are made on demand, and it has no critical path."""
         return {
             "schema": SCHEMA,
             "workload": self.workload,
@@ -224,7 +225,7 @@ class Result:
             "device_memory_bytes": self.device_memory_bytes,
             "training": deepcopy(self.training),
             "memory": [dict(stage) for stage in self._memory],
-            "collectives": collectives.entries(self._collectives),
+            "collectives": self._collectives,
             "critical_path": [],
             "diagnostics": [diagnostic.to_dict() for diagnostic in self.diagnostics],
         }

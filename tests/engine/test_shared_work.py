@@ -1,4 +1,4 @@
-"""Work that is done once for many stages or sizes, against doing it for each."""
+"""Work that is done once for many stages, sizes or links, against doing it for each."""
 
 import random
 
@@ -8,10 +8,13 @@ from support import row, workload
 from support.random_runs import random_cluster
 
 import simfront as sf
+from simfront.cluster.routing.router import Loads
 from simfront.collectives.base import CollectiveRequest
 from simfront.collectives.profiles import NCCL
 from simfront.diagnostics import Findings
 from simfront.engine import algorithm_choice, preparation
+from simfront.engine.backends.maxmin.folding import links_that_matter, only_links
+from simfront.engine.backends.maxmin.network import MaxMinNetwork
 from simfront.engine.isolated import time_in_isolation
 from simfront.ops import Group, Op
 
@@ -79,3 +82,27 @@ def test_groups_on_other_hosts_take_what_a_new_planner_says(name, op):
     for planner, first in zip(fresh, (16, 0, 8, 24, 4, 12, 32), strict=True):
         request = CollectiveRequest(op, Group.DP, first + np.arange(16).reshape(8, 2).T, 1)
         assert list(time_in_isolation(shared, request, sizes)) == list(time_in_isolation(planner, request, sizes))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_links_that_flows_at_their_ceilings_cannot_fill_change_nothing(seed):
+    rng, capacity = np.random.default_rng(seed), np.linspace(1, 2, 60)
+    batches, amounts = [], rng.uniform(1, 2, (3, 8))
+    shortest_s = rng.choice([0, 2, 6], 3) if seed % 4 else np.full(3, 6)
+    for _ in amounts:
+        link = np.concatenate([rng.choice(60, 5, replace=False) for _ in range(8)])
+        batches.append(Loads(np.arange(0, 41, 5), link, rng.choice([0.5, 1.0], 40)))
+    ceilings = [each / time_s if time_s else np.inf for each, time_s in zip(amounts, shortest_s, strict=True)]
+    kept = links_that_matter(batches, ceilings, capacity)
+
+    def ends_s(all_loads):
+        network = MaxMinNetwork(capacity)
+        for at, loads in enumerate(all_loads):
+            network.start(network.add(*loads, np.ones(8)), 0.0, amounts[at], np.full(8, at / 2), shortest_s[at])
+        while network.advance(np.inf):
+            pass
+        return [network.times_s(at)[1] for at in range(3)]
+
+    np.testing.assert_allclose(ends_s([only_links(loads, kept) for loads in batches]), ends_s(batches), rtol=1e-9)
+    if shortest_s.min() == 6:
+        assert kept.sum() < links_that_matter(batches, [np.inf] * 3, capacity).sum()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simfront.arrays import Bools, Floats, Ints, Records, exemplars, offsets, owners, take_rows
+from simfront.arrays import Bools, Floats, Ints, Records, exemplars, offsets, owners, renumbered, take_rows
 from simfront.cluster.model import Cluster
 from simfront.cluster.routing.cache import RouteCache
 from simfront.cluster.routing.kernels import paths
@@ -55,15 +55,10 @@ class Loads(NamedTuple):
         links = int(link.max()) + 1
         key, bundles = bundle.astype(np.int64) * links + link, int(bundle.max()) + 1
         if bundles * links <= _DENSE_ENOUGH * len(key):  # Then counting is quicker than sorting.
-            occurs, table = np.zeros(bundles * links, bool), np.empty(bundles * links)
-            occurs[key] = True
-            keys = np.flatnonzero(occurs)
-            table[keys] = 0.0
-            np.add.at(table, key, load)
-            total = table[keys]
+            keys, entry = renumbered(key)
         else:
             keys, entry = np.unique(key, return_inverse=True)
-            total = np.bincount(entry, load).astype(np.float64, copy=False)
+        total = np.bincount(entry, load).astype(np.float64, copy=False)
         start = np.searchsorted(keys, np.arange(bundles + 1) * links)
         return cls(start, keys % links, total)
 

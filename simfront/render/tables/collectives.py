@@ -1,14 +1,13 @@
 """The table of a run's collectives, in which like calls are merged."""
 
-from functools import cache
-from itertools import pairwise
-from typing import Any, TypedDict
+from collections.abc import Sequence
+from typing import TypedDict, overload
 
 import numpy as np
 
 from simfront.arrays import Floats, Ints, offsets, totals_by
 from simfront.engine.prepared import CollectiveSpec
-from simfront.ops import PHASES, Op
+from simfront.ops import PHASES
 from simfront.runner.run_data import RunData
 from simfront.workload.program.model import NO_CALL, Program
 
@@ -28,72 +27,68 @@ class CollectiveEntry(TypedDict):
 
 
 COLUMNS = tuple(CollectiveEntry.__annotations__)
-Columns = dict[str, list[Any]]  # by those names. A file may have 100,000 entries.
 
 
-def tabulate(run: RunData) -> Columns:
-    """Return the columns of an entry for each name, operation, group and size, costliest first."""
-    if not run.outcome.calls:
-        return {name: [] for name in COLUMNS}
-    rank_class, collectives, total_s = zip(*run.outcome.calls, strict=True)
-    specs, numbers = [each.spec for each in collectives], dict[object, int]()
-    keys = ((spec.name, spec.op, spec.communicator.category, spec.size_bytes) for spec in specs)
-    entry = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-    calls, classes = np.array([spec.mean_calls for spec in specs], np.float64), np.array(rank_class)
-    time_s = np.bincount(entry, total_s) / np.bincount(entry, calls)
-    count, line = np.zeros(len(numbers)), np.full(len(numbers), np.inf)
-    on_one_class = np.unique(entry * (classes.max() + 1) + classes, return_inverse=True)[1]
-    np.maximum.at(count, entry, totals_by(on_one_class, calls))
-    np.minimum.at(line, entry, _first_lines(run.program, specs))
-    line[np.isinf(line)] = 0
-    order = np.lexsort((line, -count * time_s))
-    stages = _stages(entry, np.array([each.stage for each in run.log.rank_classes])[classes])
-    first = [collectives[at] for at in np.unique(entry, return_index=True)[1][order].tolist()]
-    specs = [each.spec for each in first]
-    ranks = [spec.communicator.members.shape[1] for spec in specs]
-    bus_factor = cache(Op.bus_factor)
-    bus_bytes = np.array([spec.size_bytes * bus_factor(spec.op, each) for spec, each in zip(specs, ranks, strict=True)])
-    return {
-        "name": [spec.name for spec in specs],
-        "line": [each or None for each in line[order].astype(np.int64).tolist()],
-        "op": [str(spec.op) for spec in specs],
-        "group": [str(spec.communicator.category) for spec in specs],
-        "ranks": ranks,
-        "bytes": [spec.size_bytes for spec in specs],
-        "count": [int(each) if each.is_integer() else each for each in count[order].tolist()],
-        "time_s": time_s[order].tolist(),
-        "algorithm": [each.algorithm for each in first],
-        "busbw_bytes_per_s": (bus_bytes / np.where(time_s > 0, time_s, np.inf)[order]).tolist(),
-        "stages": [stages[at] for at in order.tolist()],
-    }
+class CollectiveTable(Sequence[CollectiveEntry]):
+    """An entry for each name, operation, group and size, costliest first.
 
+    A file may have 100,000, of which a summary shows a few. So they are summed as arrays, and made only on demand.
+    """
 
-def entries(columns: Columns) -> list[CollectiveEntry]:
-    return [
-        {
-            "name": name,
-            "line": line,
-            "op": op,
-            "group": group,
+    def __init__(self, run: RunData) -> None:
+        self._totals, numbers = run.outcome.calls, dict[object, int]()
+        specs = [each.collective.spec for each in self._totals]
+        keys = ((spec.name, spec.op, spec.communicator.category, spec.size_bytes) for spec in specs)
+        entry = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
+        calls = np.array([spec.mean_calls for spec in specs], np.float64)
+        rank_class = np.array([each.rank_class for each in self._totals], np.int64)
+        self._first = np.unique(entry, return_index=True)[1]
+        self._time_s = np.bincount(entry, [each.total_s for each in self._totals]) / np.bincount(entry, calls)
+
+        self._count, line = np.zeros(len(numbers)), np.full(len(numbers), np.inf)
+        np.maximum.at(self._count, entry, totals_by(_distinct_pairs(entry, rank_class)[2], calls))
+        np.minimum.at(line, entry, _first_lines(run.program, specs))
+        self._line = np.nan_to_num(line, posinf=0)
+        stage = np.array([each.stage for each in run.log.rank_classes])[rank_class]
+        of_entry, self._stages, _ = _distinct_pairs(entry, stage)
+        self._first_stage = offsets(np.bincount(of_entry))
+        self._order = np.lexsort((self._line, -self._count * self._time_s))
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    @overload
+    def __getitem__(self, at: int) -> CollectiveEntry: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[CollectiveEntry]: ...
+    def __getitem__(self, at: int | slice) -> CollectiveEntry | list[CollectiveEntry]:
+        numbers = self._order[at].tolist()
+        return list(map(self._entry, numbers)) if isinstance(at, slice) else self._entry(numbers)
+
+    def _entry(self, number: int) -> CollectiveEntry:
+        collective = self._totals[self._first.item(number)].collective
+        spec, count, time_s = collective.spec, self._count.item(number), self._time_s.item(number)
+        ranks = spec.communicator.members.shape[1]
+        return {
+            "name": spec.name,
+            "line": int(self._line.item(number)) or None,
+            "op": str(spec.op),
+            "group": str(spec.communicator.category),
             "ranks": ranks,
-            "bytes": size,
-            "count": count,
+            "bytes": spec.size_bytes,
+            "count": int(count) if count.is_integer() else count,
             "time_s": time_s,
-            "algorithm": algorithm,
-            "busbw_bytes_per_s": busbw,
-            "stages": list(stages),
+            "algorithm": collective.algorithm,
+            "busbw_bytes_per_s": spec.size_bytes * spec.op.bus_factor(ranks) / time_s if time_s > 0 else 0.0,
+            "stages": self._stages[self._first_stage.item(number) : self._first_stage.item(number + 1)].tolist(),
         }
-        for name, line, op, group, ranks, size, count, time_s, algorithm, busbw, stages in zip(
-            *columns.values(), strict=True
-        )
-    ]
 
 
-def _stages(entry: Ints, stage: Ints) -> list[tuple[int, ...]]:
-    """Return the stages of each entry, in order."""
-    entry, stage = np.divmod(np.unique(entry * (stage.max() + 1) + stage), stage.max() + 1)
-    in_order = tuple(stage.tolist())
-    return [in_order[start:end] for start, end in pairwise(offsets(np.bincount(entry)).tolist())]
+def _distinct_pairs(first: Ints, second: Ints) -> tuple[Ints, Ints, Ints]:
+    """Return the two halves of the distinct pairs, in order, and which of those each pair is."""
+    span = second.max(initial=0) + 1
+    distinct, which = np.unique(first * span + second, return_inverse=True)
+    return distinct // span, distinct % span, which
 
 
 def _first_lines(program: Program | None, specs: list[CollectiveSpec]) -> Floats:

@@ -1,5 +1,6 @@
 """The summary of a run."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 
 from simfront.diagnostics.phrases import plural, spans
@@ -68,10 +69,10 @@ def _show_congestion(printer: Printer, congestion: Document) -> None:
 
 
 def _show_collectives(printer: Printer, result: Document) -> None:
-    timed = [entry for entry in result["collectives"] if entry["time_s"] > 0]
-    if not (shown := timed[:_COSTLIEST]):
+    timed = bisect_left(result["collectives"], True, key=lambda entry: entry["time_s"] <= 0)  # They come first.
+    if not (shown := result["collectives"][: min(timed, _COSTLIEST)]):
         return
-    printer.heading("Costliest collectives" + (f" ({len(shown)} of {len(timed):,})" if len(shown) < len(timed) else ""))
+    printer.heading("Costliest collectives" + (f" ({len(shown)} of {timed:,})" if len(shown) < timed else ""))
     align, header = "LLlrrrr", ["name", "op", "group", "size", "calls", "each", "bus GB/s"]
     rows = [[*call_cells(entry), f"{entry['busbw_bytes_per_s'] / 1e9:,.1f}"] for entry in shown]
     if any(len(entry["stages"]) < result["parallelism"]["pp"] for entry in shown):

@@ -96,7 +96,7 @@ class RoutingTables(NamedTuple):
 @helper
 def murmur3(source: int, target: int, port: int, seed: int, reply: bool = False) -> int:
     """MurmurHash3 (x86, 32 bits) of the two addresses and the two ports, laid out as in SimAI's switches."""
-    state, port = seed & _MASK, wide(port)
+    state = seed & _MASK
     ports = _DESTINATION_PORT | (port & 0xFFFF) << 16 if reply else (port & 0xFFFF) | _DESTINATION_PORT << 16
     for word in (0x0B000001 + (source << 8), 0x0B000001 + (target << 8), ports):
         word = word * 0xCC9E2D51 & _MASK
@@ -221,7 +221,8 @@ def _hash_path(tables: RoutingTables, depth: Ints, legs: Records, at: int, optio
             leg["forks"] = True
             salt = (_GPU_HASH_SEED if node == source else node) + seed
             pinned = node == source and leg["egress"] >= 0
-            pick = (leg["egress"] if pinned else murmur3(source, target, leg["port"], salt, leg["reply"])) % options
+            turn = leg["egress"] if pinned else murmur3(source, target, wide(leg["port"]), salt, leg["reply"])
+            pick = turn % options
             if leg["egress"] < 0:  # SimAI's flows, for which next hops are listed from the highest node down
                 pick = options - 1 - pick
         taken = tables.exits[tables.options[pick]]
@@ -273,7 +274,7 @@ def _least_loaded_path(tables: RoutingTables, depth: Ints, legs: Records, at: in
             end += 1
         # The search starts at a hashed place, so that separate calls do not all prefer the same free path.
         pinned = node == leg["source"] and leg["egress"] >= 0
-        turn = leg["egress"] if pinned else murmur3(leg["source"], leg["target"], leg["port"], node + seed)
+        turn = leg["egress"] if pinned else murmur3(leg["source"], leg["target"], wide(leg["port"]), node + seed)
         for tried in range(end - first):
             edge = exits[options[first + (turn + tried) % (end - first)]]
             cost = (usage[edge["link"]] + leg["load"]) ** 2 / edge["rate"] + nodes[edge["target"]]["onward"]

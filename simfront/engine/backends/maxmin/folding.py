@@ -1,8 +1,10 @@
 """Shortcuts that shrink the max-min problem before a run: folding like flows, and dropping idle links."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from simfront.arrays import Bools, Floats, Ints, exemplars, offsets, owners, scramble, totals_by
+from simfront.arrays import Bools, Floats, Ints, exemplars, owners, renumbered, scramble, totals_by
 from simfront.cluster.routing.router import Loads
 from simfront.collectives.base import Flows
 
@@ -32,37 +34,41 @@ def fold_flows(flows: Flows, delay_s: Floats, capacity: Floats) -> tuple[Flows, 
         if trait.min() < trait.max():
             kind = np.unique(kind * len(kind) + np.unique(trait, return_inverse=True)[1], return_inverse=True)[1]
     _, member, joined = np.unique(kind, return_index=True, return_inverse=True)
-    # Each link is named by one of its entries here, since few of a large fabric's links are in use.
-    entry, index = np.empty(link.max() + 1, np.int64), link.astype(np.intp)
-    entry[index] = np.arange(len(link))
-    loads = Loads.summed(joined.repeat(np.diff(start)), entry[index], load)
-    loads = loads._replace(link=link[loads.link])
+    used, number = renumbered(link)  # which are few of a large fabric's
+    loads = Loads.summed(joined.repeat(np.diff(start)), number, load)
+    loads = loads._replace(link=used[loads.link])
     group, share, weight = flows.group[member], flows.share[member], flows.weight[member]
     return Flows(loads=loads, group=group, share=share, weight=weight, stand_in=flows.stand_in), member
 
 
-def links_that_matter(batches: list[Loads], capacity: Floats) -> Bools:
-    """Choose links that give the same rates as all of them do.
+def links_that_matter(batches: list[Loads], ceilings: Sequence[Floats | float], capacity: Floats) -> Bools:
+    """Choose links that give the same rates as all of them do. A batch's flows never move faster than its `ceilings`.
 
-    A link is never a bottleneck if it has room for all its flows at the top rates that their other links allow. Of
-    links that are loaded in the same proportions by the same flows, one is enough.
+    Each flow keeps one of its tightest links. Any other link is never a bottleneck if it has room for all its flows at
+    the top rates that those and their ceilings allow. Of links that are loaded in the same proportions by the same
+    flows, one is enough.
     """
-    demand, signature = np.zeros(len(capacity)), np.zeros(len(capacity), np.uint64)
-    numbered = 1
-    for start, link, load in batches:
-        flow, fill = owners(start), load / capacity[link]
-        np.add.at(demand, link, fill / np.maximum.reduceat(fill, start[:-1])[flow])
+    demand, is_needed = np.zeros(len(capacity)), np.zeros(len(capacity), bool)
+    for (start, link, load), ceiling in zip(batches, ceilings, strict=True):
+        fill, lengths = load / capacity[link], start[1:] - start[:-1]
+        tightest = np.maximum.reduceat(fill, start[:-1])
+        np.add.at(demand, link, fill * np.minimum(1 / tightest, ceiling).repeat(lengths))
+        entries = np.flatnonzero(fill == tightest.repeat(lengths))
+        is_needed[link[entries[np.searchsorted(entries, start[:-1])]]] = True
+    is_needed |= demand >= 1 - _ROUNDING
+    signature, numbered = np.zeros(len(capacity), np.uint64), 1
+    for start, link, load in (only_links(loads, is_needed) for loads in batches):
         # Sums of shares differ in their last bits, so those are rounded away.
-        rounded = (fill.view(np.uint64) + np.uint64(1 << 15)) >> np.uint64(16)
-        np.add.at(signature, link, scramble(scramble((numbered + flow).astype(np.uint64)) ^ rounded))
+        rounded = ((load / capacity[link]).view(np.uint64) + np.uint64(1 << 15)) >> np.uint64(16)
+        np.add.at(signature, link, scramble(scramble((numbered + owners(start)).astype(np.uint64)) ^ rounded))
         numbered += len(start)
-    can_bind = np.flatnonzero(demand >= 1 - _ROUNDING)
-    can_bind = can_bind[exemplars(signature[can_bind].view(np.int64))[0]]  # This leaves far fewer to sort.
+    needed = np.flatnonzero(is_needed)
+    needed = needed[exemplars(signature[needed].view(np.int64))[0]]  # This leaves far fewer to sort.
     kept = np.zeros(len(capacity), bool)
-    kept[can_bind[np.unique(signature[can_bind], return_index=True)[1]]] = True
+    kept[needed[np.unique(signature[needed], return_index=True)[1]]] = True
     return kept
 
 
 def only_links(loads: Loads, kept: Bools) -> Loads:
-    entries = kept[loads.link]
-    return Loads(offsets(entries)[loads.start], loads.link[entries], loads.load[entries])
+    entries = np.flatnonzero(kept[loads.link])
+    return Loads(np.searchsorted(entries, loads.start), loads.link[entries], loads.load[entries])
