@@ -11,17 +11,17 @@ import peer
 from engine_cases import CASES, QUICK_CASES, routed
 
 TOLERANCE = 1e-6
-# The simulators alternate until SimGrid has used this much CPU time, or for this many rounds. The best times count.
-ENOUGH_S, MOST_ROUNDS = 1.0, 9
+# The simulators alternate, beyond the fewest rounds until SimGrid has used this much CPU time. The best times count.
+ENOUGH_S, FEWEST_ROUNDS, MOST_ROUNDS = 1.0, 3, 9
 
 
-def compare(name: str, flows) -> dict:
+def compare(name: str, flows, fewest_rounds: int) -> dict:
     """Run one case in both simulators, with SimGrid in its faster mode."""
     simgrid_runs = {mode: peer.in_simgrid(flows, mode) for mode in peer.MODES}
     mode = min(simgrid_runs, key=lambda mode: simgrid_runs[mode][1])
     ends_s, spent_s = peer.in_simfront(flows)
     simfront_s, simgrid_s = [spent_s], [simgrid_runs[mode][1]]
-    while len(simgrid_s) < MOST_ROUNDS and sum(simgrid_s) < ENOUGH_S:
+    while len(simgrid_s) < fewest_rounds or (len(simgrid_s) < MOST_ROUNDS and sum(simgrid_s) < ENOUGH_S):
         simgrid_s.append(peer.in_simgrid(flows, mode)[1])
         simfront_s.append(peer.in_simfront(flows)[1])
     return {
@@ -54,7 +54,8 @@ def main() -> None:
     table, cases = sys.stderr if options.json else sys.stdout, []
     print(f"{'case':14}{'flows':>7}{'simfront':>12}{'SimGrid':>12}{'mode':>6}{'ratio':>7}{'error':>8}", file=table)
     for name, make in (QUICK_CASES if options.quick else CASES).items():
-        cases.append(compare(name, routed(make(np.random.default_rng(options.seed)))))
+        flows = routed(make(np.random.default_rng(options.seed)))
+        cases.append(compare(name, flows, 1 if options.quick else FEWEST_ROUNDS))
         row = "{name:14}{flows:7}{simfront_s:10.4f} s{simgrid_s:10.4f} s{simgrid_mode:>6}{speedup:7.0f}"
         print((row + "{max_relative_error:8.0e}").format_map(cases[-1]), file=table, flush=True)
     mean = geometric_mean(case["speedup"] for case in cases)
