@@ -145,7 +145,7 @@ class MaxMinNetwork:
         return self._links.take(flows["bottleneck"], mode="clip")
 
     def _bind(self) -> None:
-        some, armed = np.zeros(1), (self._flows, self._events, len(self._links))
+        some, armed = np.zeros(1), (self._flows, self._events, self._fifo, len(self._links))
         self._launch = partial(entry_point(launch, *armed, 0, 0.0, some, some, 0.0), *armed)
         arrays = (
             *(self._flows, self._uses, self._followers, self._links, self._events, self._dirty_links),

@@ -4,7 +4,7 @@ import numpy as np
 
 from simfront.arrays import Floats, Ints, Records
 from simfront.engine.backends.maxmin.kernels.event_queue import next_time, plan_start, take
-from simfront.engine.backends.maxmin.kernels.heap import lowest, put
+from simfront.engine.backends.maxmin.kernels.heap import put
 from simfront.engine.backends.maxmin.kernels.levels import mark_dirty, overfull_at, push, set_level
 from simfront.engine.backends.maxmin.kernels.sharing import solve
 from simfront.engine.backends.maxmin.kernels.state import AT_CEILING, IDLE, NONE
@@ -18,9 +18,17 @@ _ROUNDS_PER_CALL = 256
 
 @bare_kernel
 def launch(
-    flows: Records, events: Records, links: int, offset: int, now: float, amount: Floats, delay: Floats, shortest: float
+    flows: Records,
+    events: Records,
+    fifos: Records,
+    links: int,
+    offset: int,
+    now: float,
+    amount: Floats,
+    delay: Floats,
+    shortest: float,
 ) -> float:
-    """Schedule the starts of the flows from `offset` on, and return the time of the heap's next event."""
+    """Schedule the starts of the flows from `offset` on, and return the time of the next event."""
     for at in range(len(amount)):
         flow = flows[offset + at]
         flow["work"] = amount[at] / flow["weight"]
@@ -28,8 +36,8 @@ def launch(
         flow["start"] = delay[at]
         flow["awaited"] = flow["leaders"]
         if flow["leaders"] == 0:
-            put(events, links + offset + at, now + delay[at])
-    return lowest(events)
+            plan_start(flows, events, fifos[0], links, offset + at, now + delay[at])
+    return next_time(events, fifos[0])
 
 
 @bare_kernel

@@ -45,15 +45,26 @@ def try_start(
         return
 
     link["quiet_solves"], link["weight"], link["level"] = VIRTUAL, 0.0, link["level"] * room
-    at = link["head"]
-    while at >= 0:  # The dirty links' heap does the sorting. Negative keys come before all of its own.
+    at, last_due, is_sorted = link["head"], 0.0, True
+    while at >= 0:
         flow = flows[uses[at]["flow"]]
         set_level(flow, uses, links, dirty_links, link["level"], np.inf, now)
         flow["virtual"] = True
         link["weight"] += uses[at]["weight"]
-        put(dirty_links, len(links) + uses[at]["flow"], -flow["due"])
+        at, last_due, is_sorted = uses[at]["next"], flow["due"], is_sorted and last_due <= flow["due"]
+    if not is_sorted:  # It is, if no flow has joined since the last time.
+        _sort(flows, uses, links, index, dirty_links)
+    update_pace(flows, uses, link, index, events, dirty_links, now)
+
+
+@helper
+def _sort(flows: Records, uses: Records, links: Records, index: int, dirty_links: Records) -> None:
+    """Order a link's flows by their ends, in the dirty links' heap. Negative keys come before all of its own."""
+    link = links[index]
+    at, link["head"] = link["head"], NONE
+    while at >= 0:
+        put(dirty_links, len(links) + uses[at]["flow"], -flows[uses[at]["flow"]]["due"])
         at = uses[at]["next"]
-    link["head"] = NONE
     while dirty_links[0]["item"] and first(dirty_links) >= len(links):
         item = first(dirty_links)
         put(dirty_links, item, np.inf)
@@ -61,7 +72,6 @@ def try_start(
         for use in range(flow["first_use"], flow["end_use"]):
             if uses[use]["link"] == index:
                 push(uses, link, use)
-    update_pace(flows, uses, link, index, events, dirty_links, now)
 
 
 @helper
