@@ -137,6 +137,7 @@ def growth(folder: str) -> bool:
     print("| More of | Family | Work | CPU time | Memory |\n|---|---|--:|--:|--:|")
     worst = 0.0
     for what, family, factor, arguments in cases:
+        measure("-m", "simfront", *arguments(1))  # compiles any kernel that only this family uses
         small, large = (measure("-m", "simfront", *arguments(size)) for size in (1, factor))
         time, memory = large.cpu_s / small.cpu_s, large.megabytes / small.megabytes
         worst = max(worst, time / factor, memory / factor)
