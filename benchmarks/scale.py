@@ -130,7 +130,8 @@ def growth(folder: str) -> bool:
     cases = [("rows", "hpn", 10, lambda size: all_sizes(folder, 2000 * size))]
     for family in FAMILIES:
         unit = 72 if family == "nvl" else 64
-        cases.append(("GPUs", family, 10, lambda size, f=family, u=unit: wide(folder, f, 16 * u * size)))
+        # On fewer GPUs, ECMP families repeat the run rank by rank, so the smaller run would do the more work.
+        cases.append(("GPUs", family, 10, lambda size, f=family, u=unit: wide(folder, f, 64 * u * size)))
         cases.append(
             ("pairs in an EP group", family, 16, lambda size, f=family, u=unit: experts(4 * u * isqrt(size), f))
         )
