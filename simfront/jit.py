@@ -14,6 +14,7 @@ import numba
 import numpy as np
 from numba.core import cgutils, event, types
 from numba.core.caching import FunctionCache
+from numba.core.compiler import Compiler
 from numba.extending import intrinsic
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -74,17 +75,26 @@ def bare_kernel(function: _Function) -> _Function:
     return kernel(function, _nrt=False, no_cfunc_wrapper=True)
 
 
+class _HelperCompiler(Compiler):  # type: ignore[misc]
+    """Leaves a helper to be optimized as part of its kernel. Doing it alone too takes a quarter of a first run."""
+
+    def compile_extra(self, function: Callable[..., Any]) -> object:
+        library = self.state.library = self.state.targetctx.codegen().create_library(function.__qualname__)
+        library._optimize_final_module = lambda: None  # If numba renames this, only that time is lost.
+        return super().compile_extra(function)
+
+
 def helper(function: _Function) -> _Function:
     """Compile a function that only kernels call, and that allocates nothing.
 
     Leaving out numba's runtime removes the reference counting of every array argument at every call.
     """
-    return cast(_Function, numba.njit(**_INNER)(function))
+    return cast(_Function, numba.njit(pipeline_class=_HelperCompiler, **_INNER)(function))
 
 
 def inline(function: _Function) -> _Function:
     """Compile a helper into its callers. A call passes seven words for each array, which shows in the inner loops."""
-    return cast(_Function, numba.njit(forceinline=True, **_INNER)(function))
+    return cast(_Function, numba.njit(forceinline=True, pipeline_class=_HelperCompiler, **_INNER)(function))
 
 
 def _prefetch(_: object, array: Any, index: Any) -> tuple[Any, Any]:
