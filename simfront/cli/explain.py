@@ -20,6 +20,13 @@ def add_to(commands: Commands) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
+    from simfront.analysis.side_by_side import started_early
+
+    with started_early():
+        _explain(options)
+
+
+def _explain(options: argparse.Namespace) -> None:
     from simfront.analysis.explain import explain
     from simfront.render.terminal.explanation import show_explanation
 
