@@ -15,7 +15,8 @@ from simfront.engine.prepared import PreparedCollective
 from simfront.ops import CAUSES
 
 
-class CallTotals(NamedTuple):
+@dataclass(slots=True, eq=False)
+class CallTotals:
     """All the calls that one rank class makes of one collective."""
 
     rank_class: int
@@ -60,7 +61,7 @@ def mean_of(outcomes: Sequence[Outcome]) -> Outcome:
         iteration_s=sum(each.iteration_s for each in outcomes) / count,
         breakdown_s={cause: sum(each.breakdown_s[cause] for each in outcomes) / count for cause in CAUSES},
         calls=[
-            alike[0]._replace(total_s=sum(calls.total_s for calls in alike) / count)
+            replace(alike[0], total_s=sum(calls.total_s for calls in alike) / count)
             for alike in zip(*(each.calls for each in outcomes), strict=True)
         ],
         link_bytes=np.mean([each.link_bytes for each in outcomes], axis=0),

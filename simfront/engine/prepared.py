@@ -29,7 +29,8 @@ class Communicator:
     job: int = 0
 
 
-class CollectiveSpec(NamedTuple):
+@dataclass(slots=True, eq=False)
+class CollectiveSpec:
     """A collective that a driver is going to call.
 
     Specs with the same communicator and operation share their flows, so one sync group runs only one at a time.

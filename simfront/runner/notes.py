@@ -68,7 +68,8 @@ def flowless_notes(program: Program | TaskGraph, outcome: Outcome, options: RunO
         findings.note("small-collectives", message, remedy, lines(totals.collective.spec for totals in small))
     elif options.small_latency_s is not None:
         findings.note("no-effect", "--small-latency has no effect, since no collective is small")
-    free = [each.spec for _, each, _ in outcome.calls if each.algorithm == FREE and each.spec.tag is not None]
+    made = (totals.collective for totals in outcome.calls)
+    free = [each.spec for each in made if each.algorithm == FREE and each.spec.tag is not None]
     if empty := [spec for spec in free if not spec.size_bytes]:
         findings.note("zero-bytes", "collectives of 0 bytes cost nothing", "write NONE in their place", lines(empty))
     for group in sorted({spec.communicator.category for spec in free if spec.size_bytes}):

@@ -42,8 +42,10 @@ class TimeCurve(NamedTuple):
         return np.asarray((busy * self.overhead[:, None]).max(axis=0))
 
     def time_s(self, size_bytes: float | Floats, busy: Floats) -> Floats:
-        moving_s = size_bytes * np.maximum(self.link_s_per_byte(busy), self.channel_s_per_byte)
+        """Return each group's time, or [size, group]. Sizes lie together in memory, since they can be far more."""
+        s_per_byte = np.maximum(self.link_s_per_byte(busy), self.channel_s_per_byte)
+        moving_s, copying_s = (np.multiply(size_bytes, each, order="F") for each in (s_per_byte, self.copy_s_per_byte))
         hops_s = self.hops_s + self.fill.time_s(moving_s) if self.fill else self.hops_s
         time_s = np.hypot(hops_s, moving_s) if self.overlaps else hops_s + moving_s
-        time_s += self.fixed_s + np.sqrt(self.ramp_s * moving_s) + size_bytes * self.copy_s_per_byte
+        time_s += self.fixed_s + np.sqrt(self.ramp_s * moving_s) + copying_s
         return np.asarray(np.hypot(time_s, self.stagger_s) if self.stagger_s else time_s)

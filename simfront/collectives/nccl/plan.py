@@ -105,13 +105,14 @@ class NcclPlan:
     def _choose(self, sizes: Floats) -> tuple[Ints, Floats]:
         """Return each size's fastest choice, and its time in each group. Only those that could win are routed."""
         bounds_s, best = self._lower_bounds_s(sizes), np.zeros(len(sizes), np.int64)
-        times_s = np.full((len(sizes), self._groups), np.inf)
+        times_s = np.full((len(sizes), self._groups), np.inf, order="F")
         while (is_open := (bounds_s < (best_s := times_s.max(axis=1))).any(axis=0)).any():
             at = int(bounds_s[:, is_open.argmax()].argmin())
             algorithm, _, curve, _ = self._choices[at]
             routed_s = curve.time_s(sizes[:, None], self._candidates[algorithm].busy)
             wins = routed_s.max(axis=1) < best_s
-            best[wins], times_s[wins], bounds_s[at] = at, routed_s[wins], np.inf
+            best[wins], bounds_s[at] = at, np.inf
+            np.copyto(times_s, routed_s, where=wins[:, None])
         return best, times_s
 
     def _traffic(self, choice: Choice, sizes: Floats, times_s: Floats) -> TrafficBySize:

@@ -208,7 +208,7 @@ class _RowParser:
             self._own.error(*self._unknown(token), field=field_of(at, TOKEN))
         compute_ns = self._amount(words, field_of(at, TIME), f"{name} compute time", "nanoseconds")
         size_bytes = int(self._amount(words, field_of(at, SIZE), f"{name} size", "bytes"))
-        return _phase(compute_ns, token, size_bytes, blocking=at != WEIGHT_GRADIENT)
+        return _phase(compute_ns, token.upper(), size_bytes, blocking=at != WEIGHT_GRADIENT)
 
     def _amount(self, words: list[str], field: int, what: str, unit: str) -> float:
         word = words[field - 1]
@@ -247,7 +247,7 @@ def _plain_row(words: list[str]) -> Row | None:
 
 
 def _phase(compute_ns: float, token: str, size_bytes: int, *, blocking: bool) -> Phase:
-    op, group = _TOKENS.get(token.upper(), (None, None))
+    op, group = _TOKENS.get(token, (None, None))
     return Phase(compute_ns, op, group or _USUAL_GROUP[blocking], size_bytes if op else 0, blocking)
 
 

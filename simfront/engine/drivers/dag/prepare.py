@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def prepare_calls(graph: TaskGraph, gpus: Ints, runtime: Runtime) -> list[Prepar
                 parent=gpus[sorted(pipelines[call.members[0]])] if call.op is Op.SENDRECV else None,
             )
         spec, mean = CollectiveSpec(call.name, call.op, communicators[key], call.size_bytes), count / graph.step_count
-        specs.append(spec._replace(calls=max(round(mean), 1), uneven_calls=None if mean.is_integer() else mean))
+        specs.append(replace(spec, calls=max(round(mean), 1), uneven_calls=None if mean.is_integer() else mean))
     prepared = dict(zip(counts, runtime.prepare_all(specs, closed=True), strict=True))
     return [prepared[call][0] for call in graph.calls]
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from simfront.engine.drivers.pipeline.sync_groups import SyncGroup, sync_groups,
 from simfront.engine.prepared import CollectiveSpec, Communicator, PreparedCollective
 from simfront.engine.runtime import Runtime
 from simfront.ops import Group, Op
-from simfront.workload.program.model import Collective, Program, Stream
+from simfront.workload.program.model import NO_CALL, Collective, Program, Stream
 from simfront.workload.program.spread import Spread
 
 _UNUSED, _SHARED = -1, -2
@@ -52,21 +53,25 @@ class _Queue(NamedTuple):
     direction: Direction | None = None
 
 
+_Calls = dict[int, tuple[Collective, int]]  # by call number, with how often each is called. A transfer has NO_CALL.
+
+
+class _Use(NamedTuple):
+    """The collectives of one queue."""
+
+    specs: list[CollectiveSpec]
+    calls: _Calls
+    direction: Direction | None
+    groups: list[SyncGroup]
+
+
 def prepare_programs(placed: Sequence[PlacedProgram], runtime: Runtime) -> list[PreparedProgram]:
     """Prepare every collective and pipeline transfer of some jobs, on the runtime that they share."""
     programs = [PreparedProgram() for _ in placed]
     uses = [use for job, program in enumerate(placed) for use in _uses(program, job)]
-    all_copies = runtime.prepare_all([use[0] for use in uses], closed=True)
-    for (spec, collective, direction, groups), copies in zip(uses, all_copies, strict=True):
-        program = programs[spec.communicator.job]
-        for prepared, (classes, _) in zip(copies, groups, strict=True):
-            exposed_s = max(prepared.isolated_s - collective.cover_s, 0.0) if collective.blocking else 0.0
-            program.every.append(entry := ProgramCollective(collective, prepared, classes, exposed_s))
-            if direction:
-                program.sends[classes[0]].setdefault(direction, []).append(entry)
-            elif spec.tag is not None:
-                for number in classes:
-                    program.calls[number][spec.tag] = entry
+    all_copies = iter(runtime.prepare_all([spec for use in uses for spec in use.specs], closed=True))
+    for use in uses:
+        _enter(programs[use.specs[0].communicator.job], use, list(islice(all_copies, len(use.specs))))
     links = len(runtime.epochs[0].capacity)
     if len(programs) > 1:
         _mark_neighbours(programs, links)
@@ -75,9 +80,21 @@ def prepare_programs(placed: Sequence[PlacedProgram], runtime: Runtime) -> list[
     return programs
 
 
-def _uses(
-    placed: PlacedProgram, job: int
-) -> Iterator[tuple[CollectiveSpec, Collective, Direction | None, list[SyncGroup]]]:
+def _enter(program: PreparedProgram, use: _Use, all_copies: list[list[PreparedCollective]]) -> None:
+    for at, (classes, _) in enumerate(use.groups):
+        entries = {}
+        for (tag, (collective, _)), copies in zip(use.calls.items(), all_copies, strict=True):
+            exposed_s = max(copies[at].isolated_s - collective.cover_s, 0.0) if collective.blocking else 0.0
+            entries[tag] = ProgramCollective(collective, copies[at], classes, exposed_s)
+        program.every += entries.values()
+        if use.direction:
+            program.sends[classes[0]].setdefault(use.direction, []).extend(entries.values())
+        else:
+            for number in classes:
+                program.calls[number] |= entries
+
+
+def _uses(placed: PlacedProgram, job: int) -> Iterator[_Use]:
     layout = placed.program.layout
     for queue, calls in _queues(placed.program).items():
         if queue.direction:
@@ -95,19 +112,21 @@ def _uses(
             parent=parent,
             job=job,
         )
-        for tag, (each, count) in calls.items():
-            spec = CollectiveSpec(each.name, each.op, communicator, each.size_bytes, each.delay_s, count, tag)
-            yield spec, each, queue.direction, groups
+        specs = [
+            CollectiveSpec(each.name, each.op, communicator, each.size_bytes, each.delay_s, count, tag)
+            for tag, (each, count) in zip([None] if queue.direction else calls, calls.values(), strict=True)
+        ]
+        yield _Use(specs, calls, queue.direction, groups)
 
 
-def _queues(program: Program) -> dict[_Queue, dict[int | None, tuple[Collective, int]]]:
-    """Return each queue's collectives by their call numbers, with how often each is called. A transfer has none."""
-    queues: dict[_Queue, dict[int | None, tuple[Collective, int]]] = defaultdict(dict)
+def _queues(program: Program) -> dict[_Queue, _Calls]:
+    """Return each queue's collectives."""
+    queues: dict[_Queue, _Calls] = defaultdict(dict)
     counted: dict[object, dict[int, int]] = {}
     for index, stage in enumerate(program.stages):
         if stage not in counted:
             counted[stage] = program.call_counts(program.cell_runs(index))
-        own: dict[tuple[object, ...], dict[int | None, tuple[Collective, int]]] = {}
+        own: dict[tuple[object, ...], _Calls] = {}
         for call, count in counted[stage].items():
             each = program.table.collectives[call]
             if (kind := (each.op, each.group, None if each.blocking else each.stream, each.spread)) not in own:
@@ -116,7 +135,7 @@ def _queues(program: Program) -> dict[_Queue, dict[int | None, tuple[Collective,
             own[kind][call] = each, count
         for direction, count in program.schedule.sends(index).items():
             queue = _Queue(index, Op.SENDRECV, Group.PP, None, direction=direction)
-            queues[queue][None] = program.transfer(backward=direction[0]), count
+            queues[queue][NO_CALL] = program.transfer(backward=direction[0]), count
     return queues
 
 
